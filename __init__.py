@@ -1,0 +1,21 @@
+"""Kimi-K3 for transformers. The classes are imported on first use, so that the command starts quickly."""
+
+from importlib import import_module
+from typing import Any
+
+_HOMES = {
+    "KimiK3Cache": "cache",
+    "KimiK3Config": "configuration_kimi_k3",
+    "KimiK3TextConfig": "configuration_kimi_k3",
+    "KimiK3ForCausalLM": "modeling_kimi_k3",
+    "KimiK3ForConditionalGeneration": "modeling_kimi_k3",
+    "KimiK3Model": "modeling_kimi_k3",
+    "TikTokenTokenizer": "tokenization_kimi",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f".{_HOMES[name]}", __name__), name)
