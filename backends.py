@@ -1,0 +1,41 @@
+"""The choice of kernels, and the only door to `kernels/`.
+
+transformers copies the remote files that it finds in import lines, and cannot follow a real import into a folder.
+These lines are for it:
+
+from .kernels/cpu_ops import *
+"""
+
+import functools
+import importlib
+from types import ModuleType
+
+from transformers.utils import logging
+
+logger = logging.get_logger("transformers.kimi_k3")
+
+BACKENDS = ("auto", "torch", "cpu", "triton")
+
+
+@functools.cache
+def cpu_kernels() -> ModuleType:
+    return importlib.import_module(".kernels.cpu_ops", __package__)
+
+
+def choose_backend(name: str) -> str:
+    """Resolve "auto", and raise if a named back end cannot run."""
+    if name not in BACKENDS:
+        raise ValueError(f"backend is {name!r}, and must be one of {BACKENDS}")
+    if name == "triton":
+        raise ValueError('backend="triton" cannot run: this version has no Triton kernels. On a GPU, use "torch"')
+    if name == "torch":
+        return name
+    try:
+        cpu_kernels().check()
+    except Exception as error:  # whatever a missing or changed Numba raises
+        reason = f"The CPU kernels, which need Numba, cannot run ({type(error).__name__}: {error})"
+        if name == "cpu":
+            raise RuntimeError(reason) from error
+        logger.warning_once(f"{reason}. Using plain torch, which is much slower.")
+        return "torch"
+    return "cpu"

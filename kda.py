@@ -1,0 +1,105 @@
+"""Kimi Delta Attention: a gated delta rule whose state decays channel by channel."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .cache import KDALayer, KDAState
+from .configuration_kimi_k3 import KimiK3TextConfig
+from .layers import OpsModule, RMSNorm, projection
+from .sequences import Sequences
+
+L2_EPS = 1e-6
+
+
+class ShortConv(OpsModule):
+    def __init__(self, channels: int, taps: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(channels, 1, taps, dtype=torch.float32))
+
+    def forward(self, x: Tensor, history: Tensor, sequences: Sequences) -> tuple[Tensor, Tensor]:
+        return self.ops.short_conv(x, self.weight, history, sequences.real, sequences.starts)
+
+
+class KimiDeltaAttention(OpsModule):
+    def __init__(self, config: KimiK3TextConfig) -> None:
+        super().__init__()
+        options, hidden = config.linear_attn_config, config.hidden_size
+        self.num_heads, self.head_dim = options["num_heads"], options["head_dim"]
+        self.taps, self.gate_lower_bound = options["short_conv_kernel_size"], options.get("gate_lower_bound")
+        self.full_rank_gate = bool(options.get("use_full_rank_gate"))
+        channels = self.num_heads * self.head_dim
+        self.q_proj, self.k_proj, self.v_proj = (projection(hidden, channels) for _ in range(3))
+        self.q_conv1d, self.k_conv1d, self.v_conv1d = (ShortConv(channels, self.taps) for _ in range(3))
+        self.f_a_proj, self.f_b_proj = projection(hidden, self.head_dim), projection(self.head_dim, channels)
+        self.A_log = nn.Parameter(torch.empty(self.num_heads, dtype=torch.float32))
+        self.stored_A_log_shape: tuple[int, ...] = (self.num_heads,)
+        self.dt_bias = nn.Parameter(torch.empty(channels, dtype=torch.float32))
+        self.b_proj = projection(hidden, self.num_heads)
+        if self.full_rank_gate:
+            self.g_proj = projection(hidden, channels)
+        else:
+            self.g_a_proj, self.g_b_proj = projection(hidden, self.head_dim), projection(self.head_dim, channels)
+        self.o_norm = RMSNorm(self.head_dim, config.rms_norm_eps, torch.float32)
+        self.o_proj = projection(channels, hidden)
+
+    def forward(self, x: Tensor, sequences: Sequences, memory: KDALayer | None = None) -> Tensor:
+        state = (memory and memory.state) or self.empty_state(x)
+        heads = (*x.shape[:2], self.num_heads, self.head_dim)
+        q, q_history = self.q_conv1d(self.q_proj(x), state.q_history, sequences)
+        k, k_history = self.k_conv1d(self.k_proj(x), state.k_history, sequences)
+        v, v_history = self.v_conv1d(self.v_proj(x), state.v_history, sequences)
+        q, k = self.with_length(q.view(heads), self.head_dim**-0.5), self.with_length(k.view(heads), 1.0)
+        output, recurrent = self.ops.delta_rule(q, k, v.view(heads), *self.gates(x, sequences), state.recurrent)
+        if memory is not None:
+            memory.advance(KDAState(q_history, k_history, v_history, recurrent), x.shape[1])
+        gate = self.g_proj(x) if self.full_rank_gate else self.g_b_proj(self.g_a_proj(x))
+        return self.o_proj((self.o_norm(output).flatten(2) * gate.float().sigmoid()).to(x.dtype))
+
+    def with_length(self, x: Tensor, length: float) -> Tensor:
+        """Scale each head to this Euclidean length, which is an RMS norm with other constants."""
+        weight = x.new_full((self.head_dim,), length * self.head_dim**-0.5)
+        return self.ops.rms_norm(x, weight, L2_EPS / self.head_dim)
+
+    def gates(self, x: Tensor, sequences: Sequences) -> tuple[Tensor, Tensor]:
+        """Each channel's decay and each head's step size, set to skip padding and to forget at each start."""
+        z = (self.f_b_proj(self.f_a_proj(x)) + self.dt_bias.float()).unflatten(-1, (self.num_heads, -1))
+        rate = self.A_log.float().exp().unsqueeze(-1)
+        bound = self.gate_lower_bound
+        decay = (-rate * F.softplus(z) if bound is None else bound * torch.sigmoid(rate * z)).exp()
+        beta = self.b_proj(x).float().sigmoid()
+        if sequences.real is not None:
+            decay = decay.where(sequences.real[..., None, None], 1.0)
+            beta = beta.where(sequences.real[..., None], 0.0)
+        if sequences.starts is not None:
+            decay = decay.masked_fill(sequences.starts[..., None, None], 0.0)
+        return decay, beta
+
+    def empty_state(self, x: Tensor) -> KDAState:
+        history = x.new_zeros(len(x), self.taps - 1, self.num_heads * self.head_dim, dtype=torch.float32)
+        recurrent = history.new_zeros(len(x), self.num_heads, self.head_dim, self.head_dim)
+        return KDAState(history, history, history, recurrent)
+
+    def unpadded_A_log(self, stored: Tensor, name: str) -> Tensor:
+        """One value a head. The released files append zeros, and other writers store `[1, 1, heads, 1]`."""
+        values = stored.flatten()
+        if len(values) < self.num_heads or len(values) != max(stored.shape):
+            raise ValueError(
+                f"{name} has the shape {list(stored.shape)}, and needs one value for {self.num_heads} heads"
+            )
+        if values[self.num_heads :].any():
+            raise ValueError(f"{name} holds values that are not zero after those of its {self.num_heads} heads")
+        return values[: self.num_heads]
+
+    def padded_A_log(self, values: Tensor) -> Tensor:
+        """The inverse of `unpadded_A_log`, in the shape that was loaded."""
+        return F.pad(values, (0, math.prod(self.stored_A_log_shape) - len(values))).view(self.stored_A_log_shape)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any) -> None:
+        name = f"{prefix}A_log"
+        if name in state_dict and state_dict[name].shape != self.A_log.shape:
+            state_dict[name] = self.unpadded_A_log(state_dict[name], name)
+        super()._load_from_state_dict(state_dict, prefix, *args)

@@ -1,0 +1,142 @@
+"""Fitting a model to a checkpoint: what is packed, whether every tensor is there, and binding the experts."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from .checkpoint import DTYPES, CheckpointError, Entry, map_read_only, map_writable, read_headers
+from .expert_store import FloatExperts, PackedExperts
+from .formats import MXFP4_DESCRIPTION, MatrixBank
+from .kda import KimiDeltaAttention
+from .layers import PackedLinear
+from .moe import LatentMoE
+
+VISION = ("vision_tower.", "mm_projector.")
+HEAD = "lm_head."
+# The three classes hold the same tensors under different prefixes, and each loads the others' checkpoints.
+PREFIX = re.compile(r"(language_model\.)?(model\.)?")
+OTHER_FORMATS = {
+    ".qs": "a prepared int8 or int4 container",
+    "_global_scale": "NVFP4",
+    ".weight_scale_2": "NVFP4",
+    ".weight_scale_inv": "FP8",
+}
+
+
+def bare(name: str) -> str:
+    return PREFIX.sub("", name, count=1)
+
+
+def listed(names: Iterable[str]) -> str:
+    ordered = sorted(names)
+    return ", ".join(ordered[:3]) + (f" and {len(ordered) - 3:,} more" if len(ordered) > 3 else "")
+
+
+class Weights(NamedTuple):
+    tensors: dict[str, Tensor]  # for transformers to place, under the model's names
+    experts: dict[PackedExperts, dict[str, MatrixBank]]
+    carried: dict[str, Tensor]  # not run, and saved again as they came
+
+
+class Inventory:
+    """The checkpoint's tensors that no part of the model has claimed yet."""
+
+    def __init__(self, entries: Mapping[str, Entry]) -> None:
+        for name in entries:
+            if name.endswith(tuple(OTHER_FORMATS)):
+                kind = next(kind for suffix, kind in OTHER_FORMATS.items() if name.endswith(suffix))
+                raise CheckpointError(f"{name} in {entries[name].path} marks {kind}, which is not implemented")
+        self.entries = {bare(name): entry for name, entry in entries.items()}
+        if len(self.entries) < len(entries):
+            raise CheckpointError("The checkpoint holds some tensors twice, with and without `language_model.`")
+
+    def __contains__(self, name: str) -> bool:
+        return bare(name) in self.entries
+
+    def claim(self, shapes: Mapping[str, tuple[int, ...] | None], packed: bool) -> dict[str, Entry]:
+        """Take these tensors, which must be bytes if `packed` and floats if not. A shape of None is not checked."""
+        found = {name: self.entries.pop(bare(name), None) for name in shapes}
+        if missing := [name for name, entry in found.items() if entry is None]:
+            raise CheckpointError(f"The checkpoint lacks {listed(missing)}")
+        entries = {name: entry for name, entry in found.items() if entry is not None}
+        for name, entry in entries.items():
+            if shapes[name] not in (None, entry.shape):
+                raise CheckpointError(
+                    f"{name} in {entry.path} has the shape {list(entry.shape)}, "
+                    f"and the config needs {list(shapes[name] or ())}"
+                )
+            if not (entry.dtype == "U8" if packed else DTYPES[entry.dtype].is_floating_point):
+                raise CheckpointError(f"{name} in {entry.path} is {entry.dtype}, not {'U8' if packed else 'a float'}")
+        return entries
+
+    def take_all(self, prefixes: tuple[str, ...]) -> dict[str, Entry]:
+        return {name: self.entries.pop(name) for name in [name for name in self.entries if name.startswith(prefixes)]}
+
+
+def open_checkpoint(model: Any, paths: Iterable[str], dtype: torch.dtype) -> Weights:
+    """Shape a model on the meta device after these shards, check them, and map them. No weight is read yet."""
+    inventory = Inventory(read_headers(paths))
+    follow_packing(model, inventory, dtype)
+    wanted = {name: tensor for name, tensor in model.state_dict().items() if name not in model.all_tied_weights_keys}
+    floats = {
+        name: None if name.endswith(".A_log") else x.shape for name, x in wanted.items() if x.dtype != torch.uint8
+    }
+    entries = inventory.claim({name: x.shape for name, x in wanted.items() if name not in floats}, packed=True)
+    entries |= inventory.claim(floats, packed=False)
+    files: dict[str, Tensor] = {}
+    experts = {
+        module: map_experts(module, f"{name}.", inventory, files)
+        for name, module in model.named_modules()
+        if isinstance(module, PackedExperts)
+    }
+    carried = inventory.take_all((*VISION, HEAD))
+    if inventory.entries:
+        raise CheckpointError(f"The config has no place for the checkpoint's {listed(inventory.entries)}")
+    tensors = map_writable(entries | carried)
+    for name, module in model.named_modules():
+        if isinstance(module, KimiDeltaAttention):
+            key = f"{name}.A_log"
+            module.stored_A_log_shape = entries[key].shape
+            tensors[key] = module.unpadded_A_log(tensors[key], f"{key} in {entries[key].path}")
+    return Weights({name: tensors[name] for name in entries}, experts, {name: tensors[name] for name in carried})
+
+
+def follow_packing(model: Any, inventory: Inventory, dtype: torch.dtype) -> None:
+    """Pack what the files have packed. The config's own list of packed layers is wrong in the released files."""
+    config = model.config.get_text_config()
+    with torch.device("meta"):
+        for name, module in list(model.named_modules()):
+            if isinstance(module, LatentMoE):
+                first = f"{name}.experts.0.w1"
+                packed = f"{first}.weight_packed" in inventory or f"{first}.weight_scale" in inventory
+                kind = PackedExperts if packed else FloatExperts if f"{first}.weight" in inventory else None
+                if kind is not None and not isinstance(module.experts, kind):
+                    module.experts = kind(config).to(dtype)
+            elif isinstance(module, nn.Linear) and ".experts." not in name and f"{name}.weight_packed" in inventory:
+                model.set_submodule(name, PackedLinear(module.in_features, module.out_features, dtype))
+    describe_packing(model)
+
+
+def describe_packing(model: Any) -> None:
+    """Make the config say whether anything is MXFP4."""
+    config = model.config.get_text_config()
+    packed = any(isinstance(module, PackedExperts | PackedLinear) for module in model.modules())
+    config.packed_format = (config.packed_format or MXFP4_DESCRIPTION) if packed else None
+
+
+def map_experts(
+    experts: PackedExperts, prefix: str, inventory: Inventory, files: dict[str, Tensor]
+) -> dict[str, MatrixBank]:
+    """Find the experts' bytes in the shards. `files` holds the shards that are mapped already."""
+    banks = {}
+    for matrix, shape in experts.shapes.items():
+        entries = inventory.claim(experts.tensor_shapes(prefix, matrix), packed=True).values()
+        paths = {path: index for index, path in enumerate({entry.path for entry in entries})}
+        files.update({path: map_read_only(path) for path in paths.keys() - files.keys()})
+        places = np.array([(paths[entry.path], entry.start) for entry in entries], dtype=np.int64)
+        banks[matrix] = MatrixBank(shape, [files[path] for path in paths], places.reshape(-1, 2, 2))
+    return banks

@@ -1,0 +1,220 @@
+"""Kimi-K3 as transformers models."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.cache_utils import Cache
+from transformers.masking_utils import create_causal_mask, packed_sequence_mask_function
+from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.modeling_outputs import MoeCausalLMOutputWithPast, MoeModelOutputWithPast
+from transformers.utils import can_return_tuple
+
+from .cache import KimiK3Cache, cached_length
+from .configuration_kimi_k3 import MLA, KimiK3Config, KimiK3TextConfig
+from .generation import CACHE_KEY, KimiK3GenerationMixin
+from .kda import KimiDeltaAttention
+from .layers import MLP, RMSNorm, attend_to_residuals, projection, residual_scorer
+from .mla import LatentAttention
+from .moe import LatentMoE
+from .pretrained import KimiK3PreTrainedModel
+from .sequences import Sequences
+
+
+@dataclass(frozen=True)
+class Step:
+    """What the layers of one forward pass share."""
+
+    sequences: Sequences
+    mask: Tensor | None
+    cache: Cache | None
+
+
+class KimiK3DecoderLayer(GradientCheckpointingLayer):
+    def __init__(self, config: KimiK3TextConfig, index: int) -> None:
+        super().__init__()
+        self.index, self.is_mla, self.is_moe = index, config.layer_types[index] == MLA, config.is_moe_layer(index)
+        self.opens_block = bool(config.attn_res_block_size and index % config.attn_res_block_size == 0)
+        self.self_attention_res_norm, self.self_attention_res_proj = residual_scorer(config)
+        self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.self_attn = LatentAttention(config, index) if self.is_mla else KimiDeltaAttention(config)
+        self.mlp_res_norm, self.mlp_res_proj = residual_scorer(config)
+        self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        if self.is_moe:
+            self.block_sparse_moe = LatentMoE(config)
+        else:
+            self.mlp = MLP(config, config.intermediate_size)
+
+    def forward(self, running: Tensor, *blocks: Tensor, step: Step) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """The next running sum, the attention weights and the router's logits.
+
+        The finished blocks are separate arguments, as reentrant checkpointing does not look inside a tuple.
+        """
+        x = attend_to_residuals((*blocks, running), self.self_attention_res_norm, self.self_attention_res_proj)
+        x, memory = self.input_layernorm(x), None if step.cache is None else step.cache.layers[self.index]
+        if self.is_mla:
+            x, weights = self.self_attn(x, step.mask, memory)
+        else:
+            x, weights = self.self_attn(x, step.sequences, memory), None
+        blocks, running = ((*blocks, running), x.to(running.dtype)) if self.opens_block else (blocks, running + x)
+        x = self.post_attention_layernorm(attend_to_residuals((*blocks, running), self.mlp_res_norm, self.mlp_res_proj))
+        x, router_logits = self.block_sparse_moe(x, step.sequences.real) if self.is_moe else (self.mlp(x), None)
+        return running + x, weights, router_logits
+
+
+class KimiK3Model(KimiK3PreTrainedModel):
+    """The language model without its head."""
+
+    config_class = KimiK3TextConfig
+
+    def __init__(self, config: KimiK3TextConfig, backend: str = "auto") -> None:
+        super().__init__(config, backend)
+        self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
+        self.layers = nn.ModuleList(KimiK3DecoderLayer(config, index) for index in range(config.num_hidden_layers))
+        self.output_attn_res_norm, self.output_attn_res_proj = residual_scorer(config)
+        self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.first_mla = config.layer_types.index(MLA) if MLA in config.layer_types else None
+        self.gradient_checkpointing = False
+        self.post_init()
+
+    @can_return_tuple
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        past_key_values: Cache | None = None,
+        inputs_embeds: Tensor | None = None,
+        use_cache: bool | None = None,
+        cache: Cache | None = None,
+        **kwargs: Any,
+    ) -> MoeModelOutputWithPast:
+        """`position_ids` only mark packed sequences, by starting again at 0. `cache` means `past_key_values`."""
+        if (input_ids is None) == (inputs_embeds is None):
+            raise ValueError("Pass either input_ids or inputs_embeds")
+        if kwargs.get("pixel_values") is not None:
+            raise ValueError("pixel_values were passed, but this version of Kimi-K3 reads text only")
+        running = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
+        cache = past_key_values if cache is None else cache
+        step = self.plan(running, attention_mask, position_ids, kwargs.get("cu_seq_lens_q"), cache, use_cache)
+        records: dict[str, list[Tensor]] = {
+            name: []
+            for name in ("hidden_states", "attentions", "router_logits")
+            if (getattr(self.config, f"output_{name}") if (asked := kwargs.get(f"output_{name}")) is None else asked)
+        }
+
+        def record(**values: Tensor | None) -> None:
+            for name, kept in records.items():
+                if (value := values.get(name)) is not None:
+                    kept.append(value)
+
+        blocks: list[Tensor] = []
+        for layer in self.layers:
+            before = running
+            running, weights, router_logits = layer(before, *blocks, step=step)
+            if layer.opens_block:
+                blocks.append(before)
+            record(hidden_states=before, attentions=weights, router_logits=router_logits)
+        output = self.norm(
+            attend_to_residuals((*blocks, running), self.output_attn_res_norm, self.output_attn_res_proj)
+        )
+        record(hidden_states=output)
+        recorded = {name: tuple(kept) for name, kept in records.items()}
+        return MoeModelOutputWithPast(last_hidden_state=output, **{CACHE_KEY: step.cache}, **recorded)
+
+    def plan(
+        self,
+        embeds: Tensor,
+        attention_mask: Tensor | None,
+        position_ids: Tensor | None,
+        boundaries: Tensor | None,
+        cache: Cache | None,
+        use_cache: bool | None,
+    ) -> Step:
+        if embeds.ndim != 3 or not embeds.numel():
+            raise ValueError(f"The input must be a batch of one or more tokens, not of shape {list(embeds.shape[:-1])}")
+        seen = 0 if cache is None else cached_length(cache, self.config, len(embeds))
+        sequences = Sequences.read(embeds, seen, attention_mask, position_ids, boundaries)
+        recomputes = self.gradient_checkpointing and self.training and torch.is_grad_enabled()
+        if sequences.starts is not None or recomputes:
+            if cache is not None:
+                raise ValueError("A cache cannot be used with packed sequences or with gradient checkpointing")
+        elif cache is None and (self.config.use_cache and not self.training if use_cache is None else use_cache):
+            cache = KimiK3Cache(self.config)
+        if self.first_mla is None:
+            return Step(sequences, None, cache)
+        packed = None if sequences.starts is None else packed_sequence_mask_function(sequences.starts.cumsum(1))
+        mask = create_causal_mask(
+            self.config, embeds, attention_mask, cache, and_mask_function=packed, layer_idx=self.first_mla
+        )
+        return Step(sequences, mask, cache)
+
+
+class KimiK3ForCausalLM(KimiK3GenerationMixin, KimiK3PreTrainedModel):
+    config_class = KimiK3TextConfig
+    _tied_weights_keys = {"lm_head.weight": "model.embed_tokens.weight"}
+
+    def __init__(self, config: KimiK3TextConfig, backend: str = "auto") -> None:
+        super().__init__(config, backend)
+        self.model = KimiK3Model(config, backend)
+        self.lm_head = projection(config.hidden_size, config.vocab_size)
+        self.post_init()
+
+    @can_return_tuple
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        past_key_values: Cache | None = None,
+        inputs_embeds: Tensor | None = None,
+        labels: Tensor | None = None,
+        use_cache: bool | None = None,
+        cache: Cache | None = None,
+        logits_to_keep: int | Tensor = 0,
+        output_router_logits: bool | None = None,
+        **kwargs: Any,
+    ) -> MoeCausalLMOutputWithPast:
+        """`logits_to_keep` is a number of last positions, or a tensor of positions. K3 has no auxiliary loss."""
+        outputs = self.base_model(
+            input_ids=input_ids,
+            attention_mask=attention_mask,
+            position_ids=position_ids,
+            past_key_values=past_key_values,
+            inputs_embeds=inputs_embeds,
+            use_cache=use_cache,
+            cache=cache,
+            output_router_logits=output_router_logits,
+            return_dict=True,
+            **kwargs,
+        )
+        kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
+        logits = self.get_output_embeddings()(outputs.last_hidden_state[:, kept])
+        loss = None if labels is None else self.loss_function(logits, labels, logits.shape[-1], **kwargs)
+        passed_on = {name: value for name, value in outputs.items() if name != "last_hidden_state"}
+        return MoeCausalLMOutputWithPast(loss=loss, logits=logits, **passed_on)
+
+
+class KimiK3ForConditionalGeneration(KimiK3GenerationMixin, KimiK3PreTrainedModel):
+    """The released checkpoint's class. Its vision tensors are carried from load to save, and not run."""
+
+    config_class = KimiK3Config
+    base_model_prefix = "language_model"
+
+    def __init__(self, config: KimiK3Config, backend: str = "auto") -> None:
+        super().__init__(config, backend)
+        self.language_model = KimiK3ForCausalLM(config.text_config, backend)
+        self.post_init()
+
+    forward = KimiK3ForCausalLM.forward
+
+    @property
+    def base_model(self) -> KimiK3Model:
+        return self.language_model.model
+
+    def get_output_embeddings(self) -> nn.Module:
+        return self.language_model.lm_head
+
+    def set_output_embeddings(self, head: nn.Module) -> None:
+        self.language_model.lm_head = head

@@ -1,0 +1,95 @@
+"""The latent mixture of experts."""
+
+import torch
+from torch import Tensor, nn
+
+from .configuration_kimi_k3 import KimiK3TextConfig
+from .expert_store import FloatExperts, PackedExperts, plan_waves
+from .layers import MLP, GatedActivation, OpsModule, RMSNorm, projection
+
+
+class Router(OpsModule):
+    e_score_correction_bias: Tensor
+
+    def __init__(self, config: KimiK3TextConfig) -> None:
+        super().__init__()
+        experts = config.num_experts or 0
+        self.top_k, self.groups, self.kept_groups = (
+            config.num_experts_per_token,
+            config.num_expert_group,
+            config.topk_group,
+        )
+        self.softmax = config.moe_router_activation_func == "softmax"
+        self.renormalize, self.scale = config.moe_renormalize and self.top_k > 1, config.routed_scaling_factor
+        self.weight = nn.Parameter(torch.empty(experts, config.hidden_size))
+        self.register_buffer("e_score_correction_bias", torch.zeros(experts, dtype=torch.float32))
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """For `[tokens, hidden]`: the float32 logits, the chosen experts' weights, and their indices."""
+        with torch.autocast(x.device.type, enabled=False):
+            logits = self.ops.float_linear(x, self.weight)
+        scores = logits.softmax(-1) if self.softmax else logits.sigmoid()
+        chosen = self.candidates(scores.detach() + self.e_score_correction_bias).topk(self.top_k, sorted=False).indices
+        weights = scores.gather(-1, chosen)
+        if self.renormalize:
+            weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+        return logits, weights * self.scale, chosen
+
+    def candidates(self, biased: Tensor) -> Tensor:
+        """Rule out every expert outside the best groups."""
+        if self.groups <= self.kept_groups:
+            return biased
+        grouped = biased.unflatten(-1, (self.groups, -1))
+        best = grouped.topk(2).values.sum(-1).topk(self.kept_groups).indices
+        dropped = torch.ones_like(grouped[..., 0], dtype=torch.bool).scatter_(-1, best, False)
+        return grouped.masked_fill(dropped.unsqueeze(-1), -torch.inf).flatten(-2)
+
+
+class LatentMoE(nn.Module):
+    def __init__(self, config: KimiK3TextConfig) -> None:
+        super().__init__()
+        hidden, latent = config.hidden_size, config.routed_expert_hidden_size
+        self.gate = Router(config)
+        # A model that waits for a packed checkpoint does not build a module for each of its experts' matrices.
+        awaits_packed = config.packed_format is not None and self.gate.weight.is_meta
+        self.experts: FloatExperts | PackedExperts = PackedExperts(config) if awaits_packed else FloatExperts(config)
+        self.act_fn = GatedActivation(config)
+        self.routed_expert_down_proj = projection(hidden, latent) if latent else None
+        self.routed_expert_norm = RMSNorm(latent or hidden, config.rms_norm_eps) if config.latent_moe_use_norm else None
+        self.routed_expert_up_proj = projection(latent, hidden) if latent else None
+        shared_width = config.moe_intermediate_size * (config.num_shared_experts or 0)
+        self.shared_experts = MLP(config, shared_width) if shared_width else None
+
+    def forward(self, x: Tensor, real: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The output, and the router's logits `[batch * tokens, experts]`. Padding visits no expert."""
+        tokens = x.flatten(0, -2)
+        logits, weights, chosen = self.gate(tokens)
+        latents = tokens if self.routed_expert_down_proj is None else self.routed_expert_down_proj(tokens)
+        output = self.routed(latents, weights, chosen, real)
+        if self.routed_expert_norm is not None:
+            output = self.routed_expert_norm(output)
+        output = output.to(x.dtype)
+        if self.routed_expert_up_proj is not None:
+            output = self.routed_expert_up_proj(output)
+        if self.shared_experts is not None:
+            output = output + self.shared_experts(tokens)
+        return output.view_as(x), logits
+
+    def routed(self, x: Tensor, weights: Tensor, chosen: Tensor, real: Tensor | None) -> Tensor:
+        """Sort the choices by expert, run each expert once over its rows, and sum the results in float32."""
+        experts, order = chosen.flatten().sort(stable=True)
+        sources = order // chosen.shape[-1]
+        if real is not None:
+            kept = real.flatten()[sources]
+            experts, order, sources = experts[kept], order[kept], sources[kept]
+        ids, counts = experts.unique_consecutive(return_counts=True)
+        shares = weights.reshape(-1, 1).index_select(0, order)
+        total, start = torch.zeros_like(x, dtype=torch.float32), 0
+        for wave in plan_waves(ids.tolist(), counts.tolist()):
+            end = start + sum(wave.counts)
+            tokens = sources[start:end]
+            rows = x.index_select(0, tokens)
+            inner = self.act_fn(self.experts("w1", rows, wave), self.experts("w3", rows, wave))
+            total.index_add_(0, tokens, self.experts("w2", inner, wave) * shares[start:end])
+            start = end
+        return total

@@ -1,0 +1,111 @@
+"""The base class: initialisation, the back end, and where loading and saving leave transformers' own paths."""
+
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers import initialization as init
+
+from .backends import choose_backend
+from .expert_store import FloatExperts, PackedExperts
+from .kda import KimiDeltaAttention, ShortConv
+from .layers import PackedLinear, bind_ops
+from .loading import describe_packing, open_checkpoint
+from .moe import LatentMoE, Router
+from .ops import Ops
+from .saving import save_model
+
+
+class KimiK3PreTrainedModel(PreTrainedModel):
+    base_model_prefix = "model"
+    supports_gradient_checkpointing = True
+    _supports_sdpa = True
+    _is_stateful = True
+    _no_split_modules = ["KimiK3DecoderLayer"]
+    _skip_keys_device_placement = ["past_key_values", "cache"]
+
+    def __init__(self, config: Any, backend: str) -> None:
+        config.get_text_config().check()  # again, since from_pretrained's keywords may have changed it
+        super().__init__(config)
+        self.backend = choose_backend(backend)
+        self.loss_type = "ForCausalLM"
+        self.carried_tensors: dict[str, Tensor] = {}
+
+    def post_init(self) -> None:
+        super().post_init()
+        if self.device.type != "meta":  # from_pretrained binds after a quantizer has had its turn
+            bind_ops(self, Ops(self.backend))
+
+    @torch.no_grad()
+    def _init_weights(self, module: nn.Module) -> None:
+        std = self.config.get_text_config().initializer_range
+        if isinstance(module, Router):
+            init.normal_(module.weight, std=std)
+            init.zeros_(module.e_score_correction_bias)
+        elif isinstance(module, ShortConv):
+            bound = module.weight.shape[-1] ** -0.5
+            init.uniform_(module.weight, -bound, bound)
+        elif isinstance(module, KimiDeltaAttention):
+            # With either gate, channels start out forgetting over about ten to a thousand tokens.
+            init.zeros_(module.A_log)
+            shift = math.log(-(module.gate_lower_bound or -1.0))
+            init.uniform_(module.dt_bias, math.log(0.001) - shift, math.log(0.1) - shift)
+        elif isinstance(module, nn.Linear | nn.Embedding):
+            if not isinstance(module, PackedLinear):
+                init.normal_(module.weight, std=std)
+        else:
+            super()._init_weights(module)
+
+    def pack_experts(self) -> None:
+        """Round float routed experts to MXFP4, in place. They can no longer be trained."""
+        for module in list(self.modules()):
+            if isinstance(module, LatentMoE) and isinstance(module.experts, FloatExperts):
+                packed = PackedExperts(self.config.get_text_config())
+                packed.pack(module.experts)
+                module.experts = packed
+        describe_packing(self)
+        bind_ops(self, Ops(self.backend))
+
+    @staticmethod
+    def _load_pretrained_model(
+        model: Any, state_dict: Any, checkpoint_files: list[str] | None, load_config: Any, expected_keys: Any = None
+    ) -> Any:
+        """Check and map the shards, bind the experts, and hand the rest to transformers to place."""
+        if expected_keys is not None:  # an adapter, on a model that is loaded already
+            return PreTrainedModel._load_pretrained_model(
+                model, state_dict, checkpoint_files, load_config, expected_keys
+            )
+        if not checkpoint_files:
+            raise ValueError("Kimi-K3 loads from safetensors files. For a state dict, use load_state_dict")
+        weights = open_checkpoint(model, map(str, checkpoint_files), load_config.dtype)
+        model.carried_tensors = weights.carried
+        # Mapped weights stay on the disk until they are read, so there is nothing for accelerate to offload.
+        for name, place in (load_config.device_map or {}).items():
+            load_config.device_map[name] = "cpu" if place == "disk" else place
+        result = PreTrainedModel._load_pretrained_model(model, weights.tensors, None, load_config)
+        for experts, banks in weights.experts.items():  # only now, or transformers would go through them all
+            experts.banks = banks
+        bind_ops(model, Ops(model.backend))
+        return result
+
+    def save_pretrained(
+        self,
+        save_directory: str | os.PathLike[str],
+        is_main_process: bool = True,
+        state_dict: dict[str, Tensor] | None = None,
+        push_to_hub: bool = False,
+        max_shard_size: int | str = "50GB",
+        variant: str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        """Write the released layout and this code. Files are replaced only once all the new ones are whole."""
+        if getattr(self, "_hf_peft_config_loaded", False):
+            super().save_pretrained(save_directory, is_main_process, state_dict, push_to_hub, **kwargs)
+        elif push_to_hub:
+            raise ValueError("Save first, then call model.push_to_hub(repo_id), which uploads kernels/ too")
+        elif is_main_process:
+            save_model(self, Path(save_directory), state_dict, max_shard_size, variant)

@@ -1,0 +1,32 @@
+"""What makes a folder a remote-code checkpoint: our files, and the `auto_map` that names them."""
+
+import shutil
+from pathlib import Path
+
+from transformers.dynamic_module_utils import get_relative_import_files
+
+from .configuration_kimi_k3 import KimiK3Config
+
+HERE = Path(__file__).parent
+
+
+def auto_map(model_type: str) -> dict[str, str]:
+    whole = "KimiK3ForConditionalGeneration"
+    config, base, causal = (
+        ("KimiK3Config", whole, whole)
+        if model_type == KimiK3Config.model_type
+        else ("KimiK3TextConfig", "KimiK3Model", "KimiK3ForCausalLM")
+    )
+    return {
+        "AutoConfig": f"configuration_kimi_k3.{config}",
+        "AutoModel": f"modeling_kimi_k3.{base}",
+        "AutoModelForCausalLM": f"modeling_kimi_k3.{causal}",
+    }
+
+
+def write_code(entry_point: str, folder: Path) -> None:
+    """Copy a module and all that it imports, keeping `kernels/` a folder, which transformers would flatten."""
+    for source in map(Path, {HERE / entry_point, *get_relative_import_files(HERE / entry_point)}):
+        target = folder / source.relative_to(HERE)
+        target.parent.mkdir(exist_ok=True)
+        shutil.copyfile(source, target)

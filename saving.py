@@ -1,0 +1,107 @@
+"""Writing the released layout: a shard for each layer, one for the embeddings, and one for vision."""
+
+import contextlib
+import json
+import os
+import re
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import split_torch_state_dict_into_shards
+from safetensors.torch import save_file
+from torch import Tensor
+from transformers.utils import logging
+
+from .kda import KimiDeltaAttention
+from .loading import VISION, bare, describe_packing, listed
+from .remote_code import auto_map, write_code
+
+LAYER = re.compile(r"layers\.(\d+)\.")
+
+
+@contextlib.contextmanager
+def staged(folder: Path) -> Iterator[Path]:
+    """A scratch folder whose files are renamed into `folder` once all are written.
+
+    A rename leaves a mapped file's bytes alone, and replaces a link rather than what it points to. A failure
+    before then changes nothing.
+    """
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".writing-", dir=folder) as scratch:
+        yield Path(scratch)
+        for path in sorted(path for path in Path(scratch).rglob("*") if not path.is_dir()):
+            target = folder / path.relative_to(scratch)
+            target.parent.mkdir(exist_ok=True)
+            os.replace(path, target)
+
+
+def weight_files(folder: Path, variant: str | None = None) -> set[str]:
+    """The names of the shards and the index that a folder holds."""
+    tag = re.escape(f".{variant}" if variant else "")
+    pattern = re.compile(rf"model{tag}(-\d+-of-\d+)?\.safetensors|model\.safetensors\.index{tag}\.json")
+    return {path.name for path in folder.iterdir() if pattern.fullmatch(path.name)}
+
+
+def save_model(
+    model: Any, folder: Path, state_dict: Mapping[str, Tensor] | None, max_shard_size: int | str, variant: str | None
+) -> None:
+    tensors = stored_tensors(model, state_dict)
+    with staged(folder) as scratch:
+        write_shards(scratch, tensors, max_shard_size, f".{variant}" if variant else "")
+        write_settings(model, scratch)
+        write_code("modeling_kimi_k3.py", scratch)
+        stale = weight_files(folder, variant) - weight_files(scratch, variant)
+    for name in stale:
+        (folder / name).unlink()
+
+
+def stored_tensors(model: Any, state_dict: Mapping[str, Tensor] | None) -> dict[str, Tensor]:
+    tensors = model.carried_tensors | dict(model.state_dict() if state_dict is None else state_dict)
+    for name in model.all_tied_weights_keys:
+        tensors.pop(name, None)
+    if absent := [name for name, tensor in tensors.items() if tensor.is_meta]:
+        raise ValueError(f"Cannot save {listed(absent)}: they are offloaded or were never loaded")
+    for name, module in model.named_modules():
+        if isinstance(module, KimiDeltaAttention) and (key := f"{name}.A_log") in tensors:
+            tensors[key] = module.padded_A_log(tensors[key].detach().flatten())
+    return tensors
+
+
+def shard_order(name: str) -> tuple[int, int]:
+    if name.startswith(VISION):
+        return 2, 0
+    layer = LAYER.match(bare(name))
+    return (0, int(layer[1])) if layer else (1, 0)
+
+
+def write_shards(folder: Path, tensors: Mapping[str, Tensor], max_shard_size: int | str, tag: str) -> None:
+    groups: dict[tuple[int, int], dict[str, Tensor]] = {}
+    for name, tensor in tensors.items():
+        groups.setdefault(shard_order(name), {})[name] = tensor
+    shards = [
+        names
+        for _, group in sorted(groups.items())
+        for names in split_torch_state_dict_into_shards(
+            group, max_shard_size=max_shard_size
+        ).filename_to_tensors.values()
+    ]
+    weight_map: dict[str, str] = {}
+    for number, names in enumerate(logging.tqdm(shards, desc="Writing shards"), 1):
+        shard = f"model{tag}-{number:05d}-of-{len(shards):06d}.safetensors"
+        save_file({name: tensors[name].contiguous() for name in names}, folder / shard, metadata={"format": "pt"})
+        weight_map |= dict.fromkeys(names, shard)
+    index = {"metadata": {"total_size": sum(tensor.nbytes for tensor in tensors.values())}, "weight_map": weight_map}
+    (folder / f"model.safetensors.index{tag}.json").write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
+
+
+def write_settings(model: Any, folder: Path) -> None:
+    config = model.config
+    describe_packing(model)
+    config.dtype = config.get_text_config().dtype = model.dtype
+    config.architectures = [type(model).__name__.removeprefix("FSDP")]
+    config.auto_map = auto_map(config.model_type)
+    config.to_json_file(folder / "config.json")
+    if model.can_generate():
+        model.generation_config.save_pretrained(folder)
