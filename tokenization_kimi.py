@@ -36,6 +36,7 @@ SPLIT_PATTERN = (
 # tiktoken overflows its stack on long runs. These limits are the release's, and they decide the ids.
 _MAX_PIECE, _MAX_RUN = 400_000, 25_000
 _LONG_RUN = re.compile(rf"(?<!\s)\s{{{_MAX_RUN + 1},}}|(?<!\S)\S{{{_MAX_RUN + 1},}}")
+_ONE_RUN = re.compile(r"\s+|\S+")
 
 # Token strings use GPT-2's alphabet: visible Latin-1 bytes stand for themselves, the others for U+0100 onwards.
 _INVISIBLE = [byte for byte in range(256) if byte == 32 or not chr(byte).isprintable()]
@@ -321,10 +322,17 @@ def _any_of(spellings: Iterable[str]) -> re.Pattern[str]:
     return re.compile(f"({'|'.join(map(re.escape, sorted(spellings, key=len, reverse=True)))})")
 
 
+def _long_runs(text: str) -> Iterable[re.Match[str]]:
+    # A long run fills at least one block of half its length. Looking for that first spares ordinary text the scan.
+    block = _MAX_RUN // 2
+    suspect = any(_ONE_RUN.fullmatch(text, start, start + block) for start in range(0, len(text) - block, block))
+    return _LONG_RUN.finditer(text) if suspect else ()
+
+
 def _safe_pieces(text: str) -> Iterator[str]:
     for offset in range(0, len(text), _MAX_PIECE):
         piece, start = text[offset : offset + _MAX_PIECE], 0
-        for run in _LONG_RUN.finditer(piece):
+        for run in _long_runs(piece):
             for cut in range(run.start() + _MAX_RUN, run.end(), _MAX_RUN):
                 yield piece[start:cut]
                 start = cut
