@@ -3,7 +3,13 @@
 transformers copies the remote files that it finds in import lines, and cannot follow a real import into a folder.
 These lines are for it:
 
+from .kernels/cpu_formats import *
+from .kernels/cpu_matmul import *
 from .kernels/cpu_ops import *
+from .kernels/cpu_rows import *
+from .kernels/cpu_runtime import *
+from .kernels/cpu_tiles import *
+from .kernels/cpu_vectors import *
 """
 
 import functools
