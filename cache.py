@@ -143,9 +143,14 @@ class KimiK3Cache(Cache):
 
 def adopt_cache(cache: Cache, config: KimiK3TextConfig) -> None:
     """Give K3's layers to the empty `DynamicCache` that general-purpose scripts pass."""
-    if type(cache) is DynamicCache and not any(getattr(layer, "is_initialized", False) for layer in cache.layers):
-        if not (cache.layers and hasattr(cache.layers[0], "length")):
+    if type(cache) is DynamicCache and not any(hasattr(layer, "length") for layer in cache.layers):
+        filled = any(getattr(layer, "is_initialized", False) for layer in cache.layers)
+        if not filled:
             cache.layers, cache.layer_class_to_replicate = KimiK3Cache(config).layers, None
+
+
+def cached_rows(cache: Cache) -> int:
+    return len(cache.layers[0].tensors()[0]) if cache.get_seq_length() else 0
 
 
 def cached_length(cache: Cache, config: KimiK3TextConfig, batch: int) -> int:
@@ -156,6 +161,6 @@ def cached_length(cache: Cache, config: KimiK3TextConfig, batch: int) -> int:
         raise ValueError(f"Kimi-K3 needs a KimiK3Cache made for its own config, not this {type(cache).__name__}")
     if len(set(lengths)) > 1:
         raise ValueError("This cache is half updated, by a call that was interrupted. Start again from an empty one")
-    if lengths[0] and (rows := len(cache.layers[0].tensors()[0])) != batch:
+    if lengths[0] and (rows := cached_rows(cache)) != batch:
         raise ValueError(f"The cache holds {rows} rows and the input {batch}. See its batch_repeat_interleave")
     return cache.layers[0].length

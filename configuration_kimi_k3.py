@@ -13,14 +13,16 @@ RELEASED_TOKEN_IDS = {"bos_token_id": 163584, "eos_token_id": 163586, "pad_token
 STRAY_TOKEN_IDS = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
 
 SIZES = (
-    "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads kv_lora_rank qk_nope_head_dim "
-    "v_head_dim num_experts_per_token moe_intermediate_size moe_layer_freq num_expert_group topk_group"
-).split()
+    *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"),
+    *("num_attention_heads", "kv_lora_rank", "qk_nope_head_dim", "v_head_dim"),
+    *("num_experts_per_token", "moe_intermediate_size", "moe_layer_freq", "num_expert_group", "topk_group"),
+)
 OPTIONAL_SIZES = (
-    "attn_res_block_size q_lora_rank qk_rope_head_dim num_experts num_shared_experts routed_expert_hidden_size "
-    "first_k_dense_replace"
-).split()
+    *("attn_res_block_size", "q_lora_rank", "qk_rope_head_dim"),
+    *("num_experts", "num_shared_experts", "routed_expert_hidden_size", "first_k_dense_replace"),
+)
 KDA_SIZES = ("num_heads", "head_dim", "short_conv_kernel_size")
+SITU_LIMITS = ("activation_situ_beta", "activation_situ_linear_beta")
 CHOICES = {"hidden_act": ("situ", "silu"), "moe_router_activation_func": ("sigmoid", "softmax")}
 
 
@@ -169,8 +171,14 @@ class KimiK3TextConfig(PreTrainedConfig):
         for key, allowed in CHOICES.items():
             require(getattr(self, key) in allowed, f"{key} is {getattr(self, key)!r}, and must be one of {allowed}")
         require(self.mla_use_nope, "mla_use_nope must be true: rotary positions are not implemented")
+        for key in ("rms_norm_eps", "routed_scaling_factor", *(key for key in SITU_LIMITS if getattr(self, key))):
+            value = getattr(self, key)
+            require(isinstance(value, int | float) and value > 0, f"{key} is {value!r}, and must be a positive number")
         bound = self.linear_attn_config.get("gate_lower_bound")
-        require(bound is None or bound < 0, f"linear_attn_config.gate_lower_bound is {bound}, and must be negative")
+        require(
+            bound is None or (isinstance(bound, int | float) and bound < 0),
+            f"linear_attn_config.gate_lower_bound is {bound!r}, and must be a negative number",
+        )
         if self.num_experts:
             self.check_routing(self.num_experts)
 

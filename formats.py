@@ -87,6 +87,10 @@ class MatrixBank:
         places[..., 0] = np.arange(len(buffers)).reshape(-1, 2)
         return cls((rows, groups * BLOCK), buffers, places)
 
+    @property
+    def nbytes(self) -> int:
+        return len(self) * sum(rows * width for rows, width in packed_shapes(*self.shape).values())
+
     def __len__(self) -> int:
         return len(self.places)
 

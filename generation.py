@@ -1,6 +1,5 @@
 """What `generate` needs to know about a model whose state cannot be trimmed."""
 
-import copy
 import dataclasses
 from typing import Any
 
@@ -9,7 +8,7 @@ from transformers import GenerationConfig, GenerationMixin
 from transformers.generation import GenerationMode
 from transformers.modeling_outputs import MoeModelOutputWithPast
 
-from .cache import NO_ROLLBACK, KimiK3Cache, adopt_cache
+from .cache import NO_ROLLBACK, KimiK3Cache, adopt_cache, cached_rows
 from .configuration_kimi_k3 import mend_token_ids
 
 # transformers renamed `past_key_values` between the versions that we support.
@@ -65,10 +64,11 @@ class KimiK3GenerationMixin(GenerationMixin):
                 f"The cache holds {cache.get_seq_length()} tokens and the prompt {total}. "
                 "Pass the tokens that the cache holds, followed by at least one more"
             )
-        if cache.get_seq_length():  # beams and several return sequences have repeated the prompt's rows
-            cache.batch_repeat_interleave(len(prompt) // len(cache.layers[0].tensors()[0]) or 1)
+        copies = max(generation_config.num_beams or 1, generation_config.num_return_sequences or 1)
+        if copies > 1 and cached_rows(cache) * copies == len(prompt):  # transformers has repeated only the prompt
+            cache.batch_repeat_interleave(copies)
         for chunk in prompt[:, -new:].split(generation_config.prefill_chunk_size or new, dim=1):
-            step = copy.copy(model_kwargs) | {"position_ids": None}
+            step = model_kwargs | {"position_ids": None}
             if mask is not None:
                 step["attention_mask"] = mask[:, : cache.get_seq_length() + chunk.shape[1]]
             if embeds is not None:

@@ -103,7 +103,7 @@ class MLP(nn.Module):
         return self.down_proj(self.act_fn(self.gate_proj(x), self.up_proj(x)))
 
 
-def residual_scorer(config: KimiK3TextConfig) -> tuple[RMSNorm, nn.Linear] | tuple[None, None]:
+def residual_scorer(config: KimiK3TextConfig) -> tuple[RMSNorm | None, nn.Linear | None]:
     """The norm and the query of one attention residual, if the model has them."""
     if not config.attn_res_block_size:
         return None, None

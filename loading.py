@@ -93,7 +93,7 @@ def open_checkpoint(model: Any, paths: Iterable[str], dtype: torch.dtype) -> Wei
         for name, module in model.named_modules()
         if isinstance(module, PackedExperts)
     }
-    carried = inventory.take_all((*VISION, HEAD))
+    carried = inventory.take_all(VISION if model.can_generate() else (*VISION, HEAD))
     if inventory.entries:
         raise CheckpointError(f"The config has no place for the checkpoint's {listed(inventory.entries)}")
     tensors = map_writable(entries | carried)

@@ -216,5 +216,5 @@ class KimiK3ForConditionalGeneration(KimiK3GenerationMixin, KimiK3PreTrainedMode
     def get_output_embeddings(self) -> nn.Module:
         return self.language_model.lm_head
 
-    def set_output_embeddings(self, head: nn.Module) -> None:
+    def set_output_embeddings(self, head: nn.Linear) -> None:
         self.language_model.lm_head = head

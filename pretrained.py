@@ -1,5 +1,6 @@
 """The base class: initialisation, the back end, and where loading and saving leave transformers' own paths."""
 
+import json
 import math
 import os
 from pathlib import Path
@@ -9,8 +10,10 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers import initialization as init
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME
 
 from .backends import choose_backend
+from .checkpoint import CheckpointError
 from .expert_store import FloatExperts, PackedExperts
 from .kda import KimiDeltaAttention, ShortConv
 from .layers import PackedLinear, bind_ops
@@ -70,6 +73,15 @@ class KimiK3PreTrainedModel(PreTrainedModel):
         describe_packing(self)
         bind_ops(self, Ops(self.backend))
 
+    @classmethod
+    def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
+        """transformers' method, which also takes `backend`: "auto", "cpu" for the Numba kernels, or "torch"."""
+        try:
+            return super().from_pretrained(pretrained_model_name_or_path, *args, **kwargs)
+        except json.JSONDecodeError as error:  # the one file whose name transformers leaves out
+            index = f"{pretrained_model_name_or_path}/{SAFE_WEIGHTS_INDEX_NAME}"
+            raise CheckpointError(f"{index} is not valid JSON: {error}") from error
+
     @staticmethod
     def _load_pretrained_model(
         model: Any, state_dict: Any, checkpoint_files: list[str] | None, load_config: Any, expected_keys: Any = None
@@ -82,15 +94,24 @@ class KimiK3PreTrainedModel(PreTrainedModel):
         if not checkpoint_files:
             raise ValueError("Kimi-K3 loads from safetensors files. For a state dict, use load_state_dict")
         weights = open_checkpoint(model, map(str, checkpoint_files), load_config.dtype)
-        model.carried_tensors = weights.carried
         # Mapped weights stay on the disk until they are read, so there is nothing for accelerate to offload.
         for name, place in (load_config.device_map or {}).items():
             load_config.device_map[name] = "cpu" if place == "disk" else place
         result = PreTrainedModel._load_pretrained_model(model, weights.tensors, None, load_config)
         for experts, banks in weights.experts.items():  # only now, or transformers would go through them all
             experts.banks = banks
+        model.carried_tensors = weights.carried
         bind_ops(model, Ops(model.backend))
         return result
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination.update({prefix + name: tensor for name, tensor in self.carried_tensors.items()})
+
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any) -> None:
+        for name in [name for name in self.carried_tensors if prefix + name in state_dict]:
+            self.carried_tensors[name] = state_dict.pop(prefix + name).to("cpu", copy=True)
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
     def save_pretrained(
         self,

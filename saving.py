@@ -58,7 +58,7 @@ def save_model(
 
 
 def stored_tensors(model: Any, state_dict: Mapping[str, Tensor] | None) -> dict[str, Tensor]:
-    tensors = model.carried_tensors | dict(model.state_dict() if state_dict is None else state_dict)
+    tensors = dict(model.state_dict() if state_dict is None else state_dict)
     for name in model.all_tied_weights_keys:
         tensors.pop(name, None)
     if absent := [name for name, tensor in tensors.items() if tensor.is_meta]:

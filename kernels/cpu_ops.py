@@ -123,9 +123,9 @@ def short_conv(
         marks *= True if real is None else real
         marks += 0 if starts is None else 2 * starts.byte()
     out = torch.empty_like(x, dtype=torch.float32)
-    tensors = (x.data_ptr(), x.element_size(), weight.data_ptr(), history.data_ptr())
-    tensors += (0 if marks is None else marks.data_ptr(), out.data_ptr())
-    launch(rows.short_conv, taps * x.numel(), 2 * taps * rows.SPAN, *tensors, batch, tokens, channels, taps)
+    tensors = (x.data_ptr(), x.element_size(), weight.data_ptr(), 0 if marks is None else marks.data_ptr())
+    results = (history.data_ptr(), out.data_ptr())
+    launch(rows.short_conv, taps * x.numel(), 2 * taps * rows.SPAN, *tensors, *results, batch, tokens, channels, taps)
     return out, history
 
 

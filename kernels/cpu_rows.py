@@ -140,8 +140,8 @@ def mix_residuals(
 
 @runtime.Worker
 def short_conv(
-    index: int, workers: int, rooms: int, room: int, x: int, size: int, weight: int, history: int, marks: int, out: int,
-    batch: int, tokens: int, channels: int, taps: int,
+    index: int, workers: int, rooms: int, room: int, x: int, size: int, weight: int, marks: int, history: int,
+    out: int, batch: int, tokens: int, channels: int, taps: int,
 ) -> None:  # fmt: skip
     """Updates `history` in place. `marks` is 0, or has a byte for each token: 1 if real, and 2 more at a start."""
     ring = rooms + index * room  # the last `taps` inputs of SPAN channels, and then their weights

@@ -7,7 +7,9 @@ import functools
 import os
 import struct
 import threading
+import zlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -23,6 +25,7 @@ try:
 except ImportError:  # see cpu_vectors.py
     raise
 
+SOURCE_DIGEST = zlib.crc32(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("cpu_*.py")))))
 MOST_ARGUMENTS = 12
 SMALL_JOB = 1 << 15  # values below which waking other threads costs more than it saves
 LARGEST_KEPT_SCRATCH = 64 << 20
@@ -174,6 +177,7 @@ class Worker:
 
     def __init__(self, function: Callable[..., None]) -> None:
         self.function = function
+        function.__qualname__ += f"_{SOURCE_DIGEST}"  # names the cache file, which Numba ties to one source file only
         self.filler = (0,) * (MOST_ARGUMENTS + 2 - function.__code__.co_argcount)
 
     @functools.cached_property

@@ -10,7 +10,8 @@ from . import cpu_vectors as vectors
 
 LANES, WIDTH, FLOATS, I64 = vectors.LANES, vectors.WIDTH, vectors.FLOATS, vectors.I64
 STEP = formats.STEP
-Code, Value = vectors.Code, vectors.Value
+Code = vectors.Code
+Value = vectors.Value
 INT, VOID = runtime.types.int64, runtime.types.void
 
 # Few tokens: weights are decoded in registers, from several rows at once to keep the memory bus full.

@@ -1,0 +1,78 @@
+"""The command's arguments, and its one-line errors. Heavy imports wait until a subcommand runs."""
+
+import argparse
+import math
+import os
+import sys
+from collections.abc import Callable, Sequence
+from importlib import import_module
+from typing import NoReturn
+
+SOURCE_HELP = 'a checkpoint folder, a Hub id, or "demo"'
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {message}\n")
+
+
+def number(kind: type, least: float, most: float = math.inf) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        value = kind(text)
+        if not least <= value <= most or value == math.inf:
+            raise argparse.ArgumentTypeError(f"{text} is not in the range from {least} to {most}")
+        return value
+
+    parse.__name__ = kind.__name__
+    return parse
+
+
+def generation_options() -> argparse.ArgumentParser:
+    options = Parser(add_help=False)
+    options.add_argument("--model", default="demo", metavar="SOURCE", help=f"{SOURCE_HELP} (the default)")
+    options.add_argument("--system", metavar="TEXT", help="a system message")
+    options.add_argument("--effort", choices=["low", "high", "max"], default="max", help="how much to think")
+    options.add_argument("--no-thinking", action="store_true", help="answer without reasoning first")
+    options.add_argument("--max-new-tokens", type=number(int, 1), default=4096, metavar="N", help="default: 4096")
+    options.add_argument("--temperature", type=number(float, 0), metavar="T", help="0 is greedy; default: the model's")
+    options.add_argument("--top-p", type=number(float, 0, 1), metavar="P", help="sample from this share of the mass")
+    options.add_argument("--seed", type=number(int, 0, 2**63 - 1), metavar="N", help="make sampling repeatable")
+    options.add_argument("--backend", choices=["auto", "torch", "cpu"], default="auto")
+    options.add_argument("--dtype", choices=["auto", "bfloat16", "float32"], default="auto")
+    return options
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = Parser(prog="kimi-k3", description="Run Kimi-K3 through transformers.")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def add(name: str, module: str, summary: str, *parents: argparse.ArgumentParser) -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=summary, description=summary, parents=parents)
+        command.set_defaults(module=module)
+        return command
+
+    generate = add("generate", "talk", "Answer one prompt. Reasoning goes to standard error.", generation_options())
+    generate.add_argument("prompt", metavar="PROMPT", help='the text, or "-" to read standard input')
+    generate.add_argument("--raw", action="store_true", help="continue the text instead of answering it")
+    add("chat", "talk", "Chat, a line at a time. Ctrl-C stops a reply, and Ctrl-D leaves.", generation_options())
+    attach = add("attach", "attach", "Make OUT a remote-code checkpoint that links to SOURCE's weights.")
+    attach.add_argument("source", metavar="SOURCE", help=SOURCE_HELP)
+    attach.add_argument("out", metavar="OUT", help="a new folder, or one that attach made")
+    inspect = add("inspect", "report", "Check a checkpoint's files, and show where its weights would go.")
+    inspect.add_argument("source", metavar="SOURCE", help=SOURCE_HELP)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = build_parser().parse_args(argv)
+    try:
+        getattr(import_module(f".{args.module}", __package__), args.command)(args)
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # the reader, such as `head`, has all that it wants
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (OSError, ValueError) as error:
+        print(f"kimi-k3: error: {' '.join(str(error).split())}", file=sys.stderr)
+        return 1
+    return 0

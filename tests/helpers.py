@@ -1,0 +1,77 @@
+import hashlib
+import json
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+
+import kimi_k3
+
+DATA = Path(__file__).parent / "data"
+ROOT = Path(__file__).resolve().parents[1]
+TINY_PRESETS = ["tiny", "tiny-float", "tiny-packed", "tiny-linear"]
+
+
+def load(folder, dtype=torch.float32, **options):
+    whole = "text_config" in json.loads((folder / "config.json").read_text())
+    kind = kimi_k3.KimiK3ForConditionalGeneration if whole else kimi_k3.KimiK3ForCausalLM
+    return kind.from_pretrained(folder, dtype=dtype, **options)
+
+
+def error(actual, expected):
+    assert actual.shape == expected.shape
+    return ((actual.double() - expected.double()).norm() / expected.double().norm().clamp(min=1e-30)).item()
+
+
+def assert_equal(actual, expected, tolerance=1e-4):
+    assert error(actual, expected) < tolerance
+
+
+def random_ids(*shape, seed=0):
+    """Ordinary tokens of the tiny presets, below their control ids."""
+    return torch.randint(128, shape, generator=torch.Generator().manual_seed(seed))
+
+
+@torch.no_grad()
+def logits(model, ids, **options):
+    return model(ids, **options).logits
+
+
+def greedy(model, ids, tokens=8, **options):
+    options.setdefault("attention_mask", torch.ones_like(ids))
+    return model.generate(ids, max_new_tokens=tokens, eos_token_id=None, **{"do_sample": False} | options)
+
+
+def gradients(model, loss):
+    names, weights = zip(*((name, x) for name, x in model.named_parameters() if x.requires_grad), strict=True)
+    found = torch.autograd.grad(loss, weights, allow_unused=True, materialize_grads=True)
+    return dict(zip(names, found, strict=True))
+
+
+def assert_same_gradients(actual, expected):
+    assert actual.keys() == expected.keys()
+    assert {name: e for name in expected if not (e := error(actual[name], expected[name])) < 1e-3} == {}
+
+
+def stored(folder):
+    return {name: x for path in folder.glob("*.safetensors") for name, x in load_file(path).items()}
+
+
+def digests(folder):
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return {path.relative_to(folder): hashlib.sha256(path.read_bytes()).hexdigest() for path in files}
+
+
+def edit_tensors(folder, near, changes):
+    """Rewrite the shard that holds the tensor `near`. A value of None deletes a tensor. Returns the shard's name."""
+    shard = json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"][near]
+    tensors = {name: x.clone() for name, x in load_file(folder / shard).items()} | changes
+    (folder / shard).unlink()
+    save_file({name: x for name, x in tensors.items() if x is not None}, folder / shard)
+    return shard
+
+
+def edit_config(folder, top=None, **text_keys):
+    config = json.loads((folder / "config.json").read_text()) | (top or {})
+    config["text_config"] |= text_keys
+    (folder / "config.json").write_text(json.dumps(config))
