@@ -85,7 +85,8 @@ class LatentLayer(RowSelection, DynamicLayer):
 
     def reset(self) -> None:
         self.buffer: Tensor | None = None
-        self.keys = self.values = None
+        self.keys: Tensor | None = None
+        self.values: Tensor | None = None
         self.length, self.is_initialized = 0, False
 
     def append(self, latents: Tensor) -> Tensor:

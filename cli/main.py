@@ -27,7 +27,7 @@ def number(kind: type, least: float, most: float = math.inf) -> Callable[[str], 
     return parse
 
 
-def generation_options() -> argparse.ArgumentParser:
+def generation_options() -> Parser:
     options = Parser(add_help=False)
     options.add_argument("--model", default="demo", metavar="SOURCE", help=f"{SOURCE_HELP} (the default)")
     options.add_argument("--system", metavar="TEXT", help="a system message")
@@ -46,7 +46,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser = Parser(prog="kimi-k3", description="Run Kimi-K3 through transformers.")
     commands = parser.add_subparsers(dest="command", required=True)
 
-    def add(name: str, module: str, summary: str, *parents: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    def add(name: str, module: str, summary: str, *parents: Parser) -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=summary, description=summary, parents=parents)
         command.set_defaults(module=module)
         return command

@@ -147,9 +147,40 @@ def test_a_forked_child_can_multiply():
     assert torch.equal(next(iter(loader)), want)
 
 
-def test_the_generic_vector_form(tmp_path):
-    """The products again, compiled for a baseline CPU: four lanes and no x86 intrinsic, as on Arm."""
-    target = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": "", "NUMBA_CACHE_DIR": str(tmp_path)}
-    arguments = ["-q", "-p", "no:cacheprovider", __file__, "-k", "test_linear or test_grouped_linear"]
-    script = "import sys, pytest, kimi_k3.kernels.cpu_vectors as v; assert v.LANES == 4; sys.exit(pytest.main())"
-    subprocess.run([sys.executable, "-c", script, *arguments], env=os.environ | target, check=True)
+def run_for_target(name, features, script, cache, *arguments):
+    target = {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features, "NUMBA_CACHE_DIR": str(cache)}
+    source = f"import sys, pytest, kimi_k3.kernels.cpu_vectors as v\n{script}"
+    subprocess.run([sys.executable, "-c", source, *arguments], env=os.environ | target, check=True)
+
+
+PRODUCT_TESTS = ["-q", "-p", "no:cacheprovider", __file__, "-k", "test_linear or test_grouped_linear"]
+needs_avx2 = pytest.mark.skipif("avx2" not in kernels.runtime.vectors.FEATURES, reason="needs AVX2")
+SHUFFLE_IN_HALVES = """
+def lookup(code, *operands):
+    parts = [[code.shuffle(x, x, range(start, start + 32)) for x in operands] for start in (0, 32)]
+    return code.join([code.call("llvm.x86.avx2.pshuf.b", part[0].type, *part) for part in parts])
+v.Code.lookup = lookup
+"""
+
+
+def test_four_lanes_and_no_x86_intrinsic_as_on_arm(tmp_path):
+    run_for_target("generic", "", "assert v.LANES == 4; sys.exit(pytest.main())", tmp_path, *PRODUCT_TESTS)
+
+
+@needs_avx2
+def test_the_other_x86_width(tmp_path):
+    """Without AVX-512, its 16-lane code runs with each register split in two: the last feature undoes the first."""
+    if kernels.runtime.vectors.LANES == 16:
+        features, script = "+avx2,+fma", "assert v.LANES == 8"
+    else:
+        features, script = "+avx512bw,+avx2,+fma,-avx512f", f"{SHUFFLE_IN_HALVES}assert v.LANES == 16"
+    run_for_target("haswell", features, f"{script}; sys.exit(pytest.main())", tmp_path, *PRODUCT_TESTS)
+
+
+@needs_avx2
+def test_the_products_compile_for_avx512(tmp_path):
+    script = """
+import re, kimi_k3.kernels.cpu_matmul as matmul
+assert re.search(r"vpshufb.*zmm", matmul.run_tasks.compiled._library.get_asm_str())
+"""
+    run_for_target("skylake-avx512", "+avx512f,+avx512bw,+avx512vl,+avx512dq", script, tmp_path)
