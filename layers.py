@@ -56,13 +56,16 @@ def bind_ops(model: nn.Module, ops: Ops) -> None:
             module.ops = ops
 
 
+def is_hooked(module: nn.Module) -> bool:
+    """By torch's hooks, or by accelerate's, which replace `forward`."""
+    return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks) or "forward" in vars(
+        module
+    )
+
+
 def is_plain(module: nn.Module) -> bool:
     """Whether reading `module.weight` does all that calling it would: it is not wrapped, replaced or hooked."""
-    return (
-        type(module) in (Linear, nn.Linear, RMSNorm)
-        and "forward" not in module.__dict__
-        and not (module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
-    )
+    return type(module) in (Linear, nn.Linear, RMSNorm) and not is_hooked(module)
 
 
 class RMSNorm(OpsModule):

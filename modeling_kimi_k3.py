@@ -1,5 +1,6 @@
 """Kimi-K3 as transformers models."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +16,7 @@ from .cache import KimiK3Cache, cached_length
 from .configuration_kimi_k3 import MLA, KimiK3Config, KimiK3TextConfig
 from .generation import CACHE_KEY, KimiK3GenerationMixin
 from .kda import KimiDeltaAttention
-from .layers import MLP, RMSNorm, attend_to_residuals, projection, residual_scorer
+from .layers import MLP, RMSNorm, attend_to_residuals, is_hooked, projection, residual_scorer
 from .mla import LatentAttention
 from .moe import LatentMoE
 from .pretrained import KimiK3PreTrainedModel
@@ -29,6 +30,10 @@ class Step:
     sequences: Sequences
     mask: Tensor | None
     cache: Cache | None
+
+
+def last_positions(streams: Sequence[Tensor], count: int) -> Sequence[Tensor]:
+    return [stream[:, -count:] for stream in streams] if count else streams
 
 
 class KimiK3DecoderLayer(GradientCheckpointingLayer):
@@ -46,10 +51,13 @@ class KimiK3DecoderLayer(GradientCheckpointingLayer):
         else:
             self.mlp = MLP(config, config.intermediate_size)
 
-    def forward(self, running: Tensor, *blocks: Tensor, step: Step) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    def forward(
+        self, running: Tensor, *blocks: Tensor, step: Step, keep: int = 0
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """The next running sum, the attention weights and the router's logits.
 
         The finished blocks are separate arguments, as reentrant checkpointing does not look inside a tuple.
+        With `keep`, only that many last positions go on after attention.
         """
         x = attend_to_residuals((*blocks, running), self.self_attention_res_norm, self.self_attention_res_proj)
         x, memory = self.input_layernorm(x), None if step.cache is None else step.cache.layers[self.index]
@@ -58,9 +66,13 @@ class KimiK3DecoderLayer(GradientCheckpointingLayer):
         else:
             x, weights = self.self_attn(x, step.sequences, memory), None
         blocks, running = ((*blocks, running), x.to(running.dtype)) if self.opens_block else (blocks, running + x)
-        x = self.post_attention_layernorm(attend_to_residuals((*blocks, running), self.mlp_res_norm, self.mlp_res_proj))
-        x, router_logits = self.block_sparse_moe(x, step.sequences.real) if self.is_moe else (self.mlp(x), None)
-        return running + x, weights, router_logits
+        candidates, real = last_positions((*blocks, running), keep), step.sequences.real
+        x = self.post_attention_layernorm(attend_to_residuals(candidates, self.mlp_res_norm, self.mlp_res_proj))
+        if self.is_moe:
+            x, router_logits = self.block_sparse_moe(x, None if real is None else real[:, -keep:])
+        else:
+            x, router_logits = self.mlp(x), None
+        return candidates[-1] + x, weights, router_logits
 
 
 class KimiK3Model(KimiK3PreTrainedModel):
@@ -88,9 +100,13 @@ class KimiK3Model(KimiK3PreTrainedModel):
         inputs_embeds: Tensor | None = None,
         use_cache: bool | None = None,
         cache: Cache | None = None,
+        positions_needed: int = 0,
         **kwargs: Any,
     ) -> MoeModelOutputWithPast:
-        """`position_ids` only mark packed sequences, by starting again at 0. `cache` means `past_key_values`."""
+        """`position_ids` only mark packed sequences, by starting again at 0. `cache` means `past_key_values`.
+
+        With `positions_needed`, `last_hidden_state` may hold only that many last positions.
+        """
         if (input_ids is None) == (inputs_embeds is None):
             raise ValueError("Pass either input_ids or inputs_embeds")
         if kwargs.get("pixel_values") is not None:
@@ -110,15 +126,18 @@ class KimiK3Model(KimiK3PreTrainedModel):
                     kept.append(value)
 
         blocks: list[Tensor] = []
+        last = self.layers[-1]
+        # Nothing reads the last feed-forward's other positions, unless the caller records them or has hooks there.
+        spare = 0 < positions_needed < running.shape[1] and not records
+        keep = positions_needed if spare and not any(map(is_hooked, (self, self.norm, *last.modules()))) else 0
         for layer in self.layers:
             before = running
-            running, weights, router_logits = layer(before, *blocks, step=step)
+            running, weights, router_logits = layer(before, *blocks, step=step, keep=keep if layer is last else 0)
             if layer.opens_block:
                 blocks.append(before)
             record(hidden_states=before, attentions=weights, router_logits=router_logits)
-        output = self.norm(
-            attend_to_residuals((*blocks, running), self.output_attn_res_norm, self.output_attn_res_proj)
-        )
+        candidates = last_positions((*blocks, running), keep)
+        output = self.norm(attend_to_residuals(candidates, self.output_attn_res_norm, self.output_attn_res_proj))
         record(hidden_states=output)
         recorded = {name: tuple(kept) for name, kept in records.items()}
         return MoeModelOutputWithPast(last_hidden_state=output, **{CACHE_KEY: step.cache}, **recorded)
@@ -185,6 +204,7 @@ class KimiK3ForCausalLM(KimiK3GenerationMixin, KimiK3PreTrainedModel):
             inputs_embeds=inputs_embeds,
             use_cache=use_cache,
             cache=cache,
+            positions_needed=logits_to_keep if isinstance(logits_to_keep, int) else 0,
             output_router_logits=output_router_logits,
             return_dict=True,
             **kwargs,

@@ -75,7 +75,7 @@ class Speaker:
             def advance(*_: object) -> None:
                 bar.update()
 
-            for layer in layers:
+            for layer in layers[:-1]:  # a hook on the last would make it compute every position
                 stack.enter_context(layer.register_forward_hook(advance))
             yield bar
 

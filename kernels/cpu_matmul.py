@@ -54,12 +54,13 @@ def lay_out(
     index: int, workers: int, table: int, count: int, kind: int, columns: int, laid: int, rooms: int, room: int,
     size: int, x: int,
 ) -> None:  # fmt: skip
-    """As floats in the format's column order: row by row for few tokens, else in panels `[columns, PANEL]`."""
+    """As floats in the format's column order: `[steps, tokens, STEP]` for few tokens, else panels `[columns, PANEL]`."""
     padded, line, turn = (columns + STEP - 1) // STEP * STEP, rooms + index * room, 0
     values, order = floats(line), formats.ORDERS[kind]
     for number in range(count):
         job = integers(table + 8 + 8 * JOB_FIELDS * number)
-        width = 1 if job[TOKENS] <= FEW_TOKENS else PANEL
+        few = job[TOKENS] <= FEW_TOKENS
+        width = job[TOKENS] if few else PANEL
         for start in range(0, job[TOKENS], width):
             turn += 1
             if turn % workers != index:
@@ -74,9 +75,10 @@ def lay_out(
                         x, size, (job[FIRST] + start + token) * columns + column, taken, line + 4 * STEP * token
                     )
                 target = floats(laid + 4 * ((job[SLOT] + start) * padded + column * width))
-                if width == 1:
-                    for place in range(STEP):
-                        target[place] = values[order[place]]
+                if few:
+                    for token in range(width):
+                        for place in range(STEP):
+                            target[token * STEP + place] = values[token * STEP + order[place]]
                 else:
                     for place in range(STEP):
                         source = order[place]
@@ -142,9 +144,9 @@ def few_tokens(
         count = tokens * (part + 1) // passes - first
         gap = (height + tiles.DOT_ROWS[count] - 1) // tiles.DOT_ROWS[count]
         for top in range(gap):
-            inputs, last = x + 4 * first * steps * STEP, height - 1 - top
+            inputs, last = x + 4 * first * STEP, height - 1 - top
             tiles.dot_rows(
-                kind, count, codes + top * code_row, scales + top * scale_row, steps, gap, last, inputs, spare
+                kind, count, codes + top * code_row, scales + top * scale_row, steps, gap, last, inputs, tokens, spare
             )
             for stream in range(last // gap + 1):
                 for token in range(count):
@@ -155,11 +157,28 @@ def few_tokens(
 def many_tokens(
     kind: int, codes: int, scales: int, height: int, steps: int, x: int, tokens: int, sums: int, block: int
 ) -> None:
-    """`sums[panel, BLOCK_ROWS, PANEL]`. A panel stays in the first cache while the decoded block passes over it."""
+    """`sums[panel, BLOCK_ROWS, PANEL]`, a band of rows at a time.
+
+    With few panels, reading the weights is the cost, and a narrow band reads them as a few long streams. With many,
+    reading the panels is, and a wide band reads them less often.
+    """
+    panels = (tokens + PANEL - 1) // PANEL
+    runtime.clear(sums, panels * BLOCK_ROWS * PANEL)
+    for top in range(0, height, TILE_ROWS * panels):
+        first_codes = codes + top * steps * formats.CODE_BYTES[kind]
+        first_scales = scales + top * steps * formats.SCALE_BYTES[kind]
+        band = min(TILE_ROWS * panels, height - top)
+        multiply_band(kind, first_codes, first_scales, band, steps, x, tokens, sums + 4 * top * PANEL, block)
+
+
+@helper
+def multiply_band(
+    kind: int, codes: int, scales: int, height: int, steps: int, x: int, tokens: int, sums: int, block: int
+) -> None:
+    """A panel stays in the first cache while the decoded block passes over it."""
     code_step, scale_step = formats.CODE_BYTES[kind], formats.SCALE_BYTES[kind]
     panels, panel_bytes = (tokens + PANEL - 1) // PANEL, 4 * steps * STEP * PANEL
     share = 4 * DEPTH * PANEL * TILE_ROWS // BLOCK_ROWS  # of the next panel, for each tile to fetch
-    runtime.clear(sums, panels * BLOCK_ROWS * PANEL)
     runtime.clear(block + 4 * height * PITCH, -height % TILE_ROWS * PITCH)
     for step in range(0, steps, DEPTH // STEP):
         taken = min(DEPTH // STEP, steps - step)

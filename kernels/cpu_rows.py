@@ -170,13 +170,8 @@ def short_conv(
                 for i in range(count):
                     totals[i] *= sigmoid(totals[i])
         for tap in range(taps - 1):
-            write(
-                ring + 4 * SPAN * ((seen + 1 + tap) % taps),
-                count,
-                history,
-                4,
-                (row * (taps - 1) + tap) * channels + left,
-            )
+            slot = (seen + 1 + tap) % taps
+            write(ring + 4 * SPAN * slot, count, history, 4, (row * (taps - 1) + tap) * channels + left)
 
 
 @runtime.Worker

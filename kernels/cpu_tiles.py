@@ -16,8 +16,8 @@ INT, VOID = runtime.types.int64, runtime.types.void
 
 # Few tokens: weights are decoded in registers, from several rows at once to keep the memory bus full.
 DOT_TOKENS = 4
-DOT_ROWS = (0, 4, 4, 3, 3) if vectors.REGISTERS == 16 else (0, 4, 4, 4, 4)  # by the number of tokens
-PREFETCH_BYTES = 512
+DOT_ROWS = (0, 4, 3, 2, 2) if vectors.REGISTERS == 16 else (0, 4, 4, 4, 4)  # by the number of tokens
+PREFETCH_BYTES = 1024
 
 # Many tokens: weights are decoded into a block of floats, DEPTH columns at a time, and broadcast from there.
 TILE_ROWS = 6 if vectors.REGISTERS == 16 else 12
@@ -43,11 +43,24 @@ def decode_step(code: Code, form: formats.Format, codes: Value, scales: Value, s
     return form.decode(code, code.at(codes, step, form.code_bytes), code.at(scales, step, form.scale_bytes))
 
 
-@runtime.primitive(VOID, *[INT] * 9)
+@runtime.primitive(VOID, *[INT] * 10)
 def dot_rows(
-    code: Code, kind: Any, tokens: Any, codes: Any, scales: Any, steps: Any, gap: Any, last: Any, x: Any, out: Any
+    code: Code,
+    kind: Any,
+    tokens: Any,
+    codes: Any,
+    scales: Any,
+    steps: Any,
+    gap: Any,
+    last: Any,
+    x: Any,
+    every: Any,
+    out: Any,
 ) -> None:
-    """`out[row, token]` for DOT_ROWS rows that lie `gap` rows apart, none of them more than `last` rows on."""
+    """`out[row, token]` for DOT_ROWS rows that lie `gap` rows apart, none of them more than `last` rows on.
+
+    `x` is `[steps, every, STEP]`, of which the first `tokens` are used.
+    """
     builder = code.builder
 
     def emit(form: formats.Format, count: int) -> None:
@@ -56,16 +69,16 @@ def dot_rows(
         firsts = [builder.mul(offset, steps) for offset in offsets]
         row_codes = [code.at(code.pointer(codes), first, form.code_bytes) for first in firsts]
         row_scales = [code.at(code.pointer(scales), first, form.scale_bytes) for first in firsts]
-        inputs = [code.at(code.pointer(x), steps, 4 * STEP * token) for token in range(count)]
 
         def body(step: Value, sums: list[Value]) -> list[Value]:
-            sums = list(sums)
+            sums, inputs = list(sums), code.at(code.pointer(x), builder.mul(step, every), 4 * STEP)
             for row in range(rows):
+                code.fence()
                 for line in range(0, form.code_bytes, 64):
                     code.prefetch(code.at(row_codes[row], step, form.code_bytes), line + PREFETCH_BYTES)
                 for part, weights in enumerate(decode_step(code, form, row_codes[row], row_scales[row], step)):
                     for token in range(count):
-                        values = code.load(FLOATS, code.at(inputs[token], step, 4 * STEP), WIDTH * part)
+                        values = code.load(FLOATS, inputs, 4 * STEP * token + WIDTH * part)
                         slot = (row * count + token) * chains + part % chains
                         sums[slot] = code.fma(weights, values, sums[slot])
             return sums

@@ -54,6 +54,10 @@ class Code:
     def prefetch(self, pointer: Value, offset: int = 0) -> None:
         self.call("llvm.prefetch.p0", ir.VoidType(), self.at(pointer, offset), I32(0), I32(3), I32(1))
 
+    def fence(self) -> None:
+        """No instruction, but loads stay on their side of it: left alone, LLVM hoists them until registers spill."""
+        self.builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
+
     def table(self, name: str, data: bytes) -> Value:
         module = self.builder.module
         if name not in module.globals:

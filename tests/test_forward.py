@@ -83,6 +83,21 @@ def test_arguments_and_outputs(model):
     assert_equal(model(ids, labels=ids, num_items_in_batch=32).loss, loss / 2)
 
 
+@torch.no_grad()
+@pytest.mark.parametrize("layers", [5, 6])  # the last one opens a residual block, or does not
+def test_the_last_layer_skips_only_positions_that_nothing_reads(checkpoint, layers):
+    model, ids = load(checkpoint(num_hidden_layers=layers)), random_ids(2, 9)
+    mask = torch.arange(9) != torch.tensor([[7], [2]])
+    whole = logits(model, ids, attention_mask=mask)
+    assert model.base_model(ids, positions_needed=3).last_hidden_state.shape == (2, 3, 128)
+    assert_equal(logits(model, ids, attention_mask=mask, logits_to_keep=3), whole[:, -3:])
+    assert model(ids, logits_to_keep=1, output_router_logits=True).router_logits[-1].shape == (18, 12)
+    routed = []
+    model.base_model.layers[-1].block_sparse_moe.gate.register_forward_pre_hook(lambda _, x: routed.append(len(x[0])))
+    model(ids, logits_to_keep=1)
+    assert routed == [18]
+
+
 def test_eager_attention_gives_its_weights(checkpoint):
     model = load(checkpoint(), attn_implementation="eager")
     output = greedy(model, random_ids(2, 5), 2, output_attentions=True, return_dict_in_generate=True)
