@@ -50,7 +50,7 @@ class KDALayer(RowSelection, LinearAttentionLayer):
 
     def reset(self) -> None:
         self.state: KDAState | None = None
-        self.length = 0
+        self.length, self.holds_beams = 0, False
 
     def advance(self, state: KDAState, tokens: int) -> None:
         self.state, self.length = state, self.length + tokens
@@ -87,7 +87,7 @@ class LatentLayer(RowSelection, DynamicLayer):
         self.buffer: Tensor | None = None
         self.keys: Tensor | None = None
         self.values: Tensor | None = None
-        self.length, self.is_initialized = 0, False
+        self.length, self.holds_beams, self.is_initialized = 0, False, False
 
     def append(self, latents: Tensor) -> Tensor:
         """Add the new tokens' latents, and return those of all tokens."""

@@ -9,6 +9,7 @@ import mmap
 import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -41,6 +42,16 @@ class Entry(NamedTuple):
     shape: tuple[int, ...]
     start: int
     end: int
+
+
+def read_index(path: Path) -> set[str]:
+    """The names of the shards that an index lists."""
+    try:
+        index = json.loads(path.read_bytes().decode())
+        shards, _ = set(index["weight_map"].values()), dict(index["metadata"])
+    except (ValueError, AttributeError, KeyError, TypeError) as error:
+        raise CheckpointError(f"{path} is not an index with a weight_map and metadata ({error!r})") from error
+    return shards
 
 
 def read_headers(paths: Iterable[str]) -> dict[str, Entry]:

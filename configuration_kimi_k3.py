@@ -1,6 +1,7 @@
 """Kimi-K3's configuration, with the keys of the released `config.json`."""
 
 import json
+from collections import Counter
 from typing import Any
 
 from transformers import PreTrainedConfig
@@ -23,6 +24,9 @@ OPTIONAL_SIZES = (
 )
 KDA_SIZES = ("num_heads", "head_dim", "short_conv_kernel_size")
 SITU_LIMITS = ("activation_situ_beta", "activation_situ_linear_beta")
+SWITCHES = ("mla_use_nope", "mla_use_output_gate", "latent_moe_use_norm", "moe_renormalize")
+SHARED_KEYS = ("dtype", "quantization_config", "dsa_config")  # these may stand at either level
+DTYPE_NAMES = ("bfloat16", "float32", "float16", "float64", "half", "float", "double")
 CHOICES = {"hidden_act": ("situ", "silu"), "moe_router_activation_func": ("sigmoid", "softmax")}
 
 
@@ -50,6 +54,10 @@ def take_packed_format(keys: dict[str, Any]) -> dict[str, Any] | None:
         f"quantization_config asks for {method} ({form}). NVFP4, FP8 and other formats are not implemented, only MXFP4",
     )
     return keys.pop("quantization_config")
+
+
+def check_dtype(dtype: object) -> None:
+    require(not isinstance(dtype, str) or dtype in DTYPE_NAMES, f"dtype is {dtype!r}, and must be one of {DTYPE_NAMES}")
 
 
 def refuse_variants(config: PreTrainedConfig) -> None:
@@ -138,16 +146,17 @@ class KimiK3TextConfig(PreTrainedConfig):
             }
         mend_token_ids(self, self.vocab_size)
         self.check_sizes()
+        check_dtype(self.dtype)
         super().__post_init__(**keys)
         self.check()
 
     @classmethod
     def get_config_dict(cls, *args: Any, **kwargs: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The text model's keys, from a text-only or a whole checkpoint."""
+        """The text model's keys. A whole checkpoint's others, such as `vision_config`, stay in `outer_config`."""
         keys, unused = super().get_config_dict(*args, **kwargs)
         if "text_config" in keys:
-            shared = {key: keys[key] for key in ("dtype", "quantization_config", "dsa_config") if keys.get(key)}
-            keys = keys["text_config"] | shared
+            shared = {key: value for key in SHARED_KEYS if (value := keys.pop(key, None)) is not None}
+            keys = keys.pop("text_config") | shared | {"outer_config": keys}
         if keys.get("model_type") == NESTED_TEXT_TYPE:
             keys["model_type"] = cls.model_type
         require(keys.get("model_type") == cls.model_type, f"model_type is {keys.get('model_type')!r}, not Kimi-K3's")
@@ -170,6 +179,8 @@ class KimiK3TextConfig(PreTrainedConfig):
         self.check_sizes()
         for key, allowed in CHOICES.items():
             require(getattr(self, key) in allowed, f"{key} is {getattr(self, key)!r}, and must be one of {allowed}")
+        for key in SWITCHES:
+            require(getattr(self, key) in (True, False, None), f"{key} is {getattr(self, key)!r}, not true or false")
         require(self.mla_use_nope, "mla_use_nope must be true: rotary positions are not implemented")
         for key in ("rms_norm_eps", "routed_scaling_factor", *(key for key in SITU_LIMITS if getattr(self, key))):
             value = getattr(self, key)
@@ -184,15 +195,16 @@ class KimiK3TextConfig(PreTrainedConfig):
 
     def check_sizes(self) -> None:
         kda = self.linear_attn_config
+        require(isinstance(kda, dict), f"linear_attn_config is {kda!r}, and must be an object")
         sizes = {key: getattr(self, key) for key in SIZES}
         sizes |= {key: getattr(self, key) for key in OPTIONAL_SIZES if getattr(self, key)}
         sizes |= {f"linear_attn_config.{key}": kda.get(key) for key in KDA_SIZES}
         for key, size in sizes.items():
             require(isinstance(size, int) and size > 0, f"{key} is {size!r}, and must be a positive integer")
+        lists = kda.get("kda_layers"), kda.get("full_attn_layers")
+        named = [number for numbers in lists if isinstance(numbers, list | tuple) for number in numbers]
         require(
-            "kda_layers" in kda
-            and sorted([*kda["kda_layers"], *kda.get("full_attn_layers", ())])
-            == [*range(1, self.num_hidden_layers + 1)],
+            None not in lists and Counter(named) == Counter(range(1, self.num_hidden_layers + 1)),
             "linear_attn_config's kda_layers and full_attn_layers must together name each layer from 1 to "
             f"num_hidden_layers ({self.num_hidden_layers}) once",
         )
@@ -221,12 +233,14 @@ class KimiK3Config(PreTrainedConfig):
     text_config: Any = None
     vision_config: dict[str, Any] | None = None
     media_placeholder_token_id: int = 163605
+    output_router_logits: bool = False
     tie_word_embeddings: bool = False
 
     def __post_init__(self, **keys: Any) -> None:
         if not isinstance(self.text_config, PreTrainedConfig):
             self.text_config = KimiK3TextConfig(**self.text_config or {})
         self.text_config.packed_format = take_packed_format(keys) or self.text_config.packed_format
+        check_dtype(self.dtype)
         super().__post_init__(**keys)
         mend_token_ids(self, self.text_config.vocab_size)
         refuse_variants(self)
@@ -236,7 +250,8 @@ class KimiK3Config(PreTrainedConfig):
         """The whole model's keys, from a whole or a text-only checkpoint."""
         keys, unused = super().get_config_dict(*args, **kwargs)
         if keys.get("model_type") in (NESTED_TEXT_TYPE, KimiK3TextConfig.model_type):
-            keys = {"model_type": cls.model_type, "text_config": keys, "dtype": keys.get("dtype")}
+            outer = keys.pop("outer_config", {})
+            keys = outer | {"model_type": cls.model_type, "text_config": keys, "dtype": keys.get("dtype")}
         require(keys.get("model_type") == cls.model_type, f"model_type is {keys.get('model_type')!r}, not Kimi-K3's")
         require("text_config" in keys, "text_config is missing")
         return keys, unused

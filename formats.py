@@ -76,8 +76,6 @@ class MatrixBank:
 
     def __init__(self, shape: tuple[int, int], buffers: Sequence[Tensor], places: np.ndarray) -> None:
         self.shape, self.buffers, self.places = shape, buffers, places
-        starts = np.array([buffer.data_ptr() for buffer in buffers], dtype=np.int64)
-        self.addresses = starts[places[..., 0]] + places[..., 1]
 
     @classmethod
     def of(cls, matrices: Sequence[PackedMatrix]) -> "MatrixBank":
@@ -91,6 +89,10 @@ class MatrixBank:
     def nbytes(self) -> int:
         return len(self) * sum(rows * width for rows, width in packed_shapes(*self.shape).values())
 
+    def addresses(self, index: int) -> list[int]:
+        """Of a matrix's codes and scales, for now: torch moves a buffer that is shared with another process."""
+        return [self.buffers[buffer].data_ptr() + at for buffer, at in self.places[index].tolist()]
+
     def __len__(self) -> int:
         return len(self.places)
 
@@ -102,6 +104,3 @@ class MatrixBank:
 
     def __deepcopy__(self, memo: dict[int, object]) -> "MatrixBank":
         return self  # nothing writes to a bank, and a copy would pull mapped files into memory
-
-    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-        return MatrixBank, (self.shape, self.buffers, self.places)  # addresses belong to one process

@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from torch import Tensor
-from transformers import GenerationConfig, GenerationMixin
+from transformers import Cache, GenerationConfig, GenerationMixin
 from transformers.generation import GenerationMode
 from transformers.modeling_outputs import MoeModelOutputWithPast
 
@@ -64,17 +64,26 @@ class KimiK3GenerationMixin(GenerationMixin):
                 f"The cache holds {cache.get_seq_length()} tokens and the prompt {total}. "
                 "Pass the tokens that the cache holds, followed by at least one more"
             )
-        copies = max(generation_config.num_beams or 1, generation_config.num_return_sequences or 1)
-        if copies > 1 and cached_rows(cache) * copies == len(prompt):  # transformers has repeated only the prompt
-            cache.batch_repeat_interleave(copies)
-        for chunk in prompt[:, -new:].split(generation_config.prefill_chunk_size or new, dim=1):
-            step = model_kwargs | {"position_ids": None}
-            if mask is not None:
-                step["attention_mask"] = mask[:, : cache.get_seq_length() + chunk.shape[1]]
-            if embeds is not None:
-                step["inputs_embeds"] = chunk
-            inputs = self.prepare_inputs_for_generation(
-                chunk if embeds is None else input_ids, is_first_iteration=True, **step
-            )
+        match_rows(cache, generation_config, len(prompt))
+        size, positions = generation_config.prefill_chunk_size or new, model_kwargs.get("position_ids")
+        for start in range(-new, 0, size):
+            span = slice(start, start + size if start + size < 0 else None)
+            step = model_kwargs | {
+                "attention_mask": None if mask is None else mask[:, : span.stop],
+                "position_ids": None if positions is None else positions[:, span],
+                "inputs_embeds": None if embeds is None else embeds[:, span],
+            }
+            inputs = self.prepare_inputs_for_generation(input_ids[:, span], is_first_iteration=True, **step)
             outputs = self(**inputs, return_dict=True)
         return outputs
+
+
+def match_rows(cache: Cache, generation_config: GenerationConfig, rows: int) -> None:
+    """Repeat a given cache's rows as transformers has repeated the prompt's, and note if they become beams."""
+    first, beams = cache.layers[0], generation_config.num_beams or 1
+    if first.holds_beams:
+        raise ValueError("This cache holds the last beams of a search, not the sequences it returned. Use a new one")
+    copies = max(beams, generation_config.num_return_sequences or 1)
+    if copies > 1 and cached_rows(cache) * copies == rows:
+        cache.batch_repeat_interleave(copies)
+    first.holds_beams = beams > 1

@@ -66,7 +66,7 @@ class KimiDeltaAttention(OpsModule):
 
     def gates(self, x: Tensor, sequences: Sequences) -> tuple[Tensor, Tensor]:
         """Each channel's decay and each head's step size, set to skip padding and to forget at each start."""
-        z = (self.f_b_proj(self.f_a_proj(x)) + self.dt_bias.float()).unflatten(-1, (self.num_heads, -1))
+        z = (self.f_b_proj(self.f_a_proj(x)).float() + self.dt_bias.float()).unflatten(-1, (self.num_heads, -1))
         rate = self.A_log.float().exp().unsqueeze(-1)
         bound = self.gate_lower_bound
         decay = (-rate * F.softplus(z) if bound is None else bound * torch.sigmoid(rate * z)).exp()

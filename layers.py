@@ -57,10 +57,9 @@ def bind_ops(model: nn.Module, ops: Ops) -> None:
 
 
 def is_hooked(module: nn.Module) -> bool:
-    """By torch's hooks, or by accelerate's, which replace `forward`."""
-    return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks) or "forward" in vars(
-        module
-    )
+    """By torch's hooks, on it or on all modules, or by accelerate's, which replace `forward`."""
+    own = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    return bool(own or nn.modules.module._has_any_global_hook()) or "forward" in vars(module)
 
 
 def is_plain(module: nn.Module) -> bool:

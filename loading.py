@@ -15,6 +15,8 @@ from .kda import KimiDeltaAttention
 from .layers import PackedLinear
 from .moe import LatentMoE
 
+Entries = dict[str, Entry]
+
 VISION = ("vision_tower.", "mm_projector.")
 HEAD = "lm_head."
 # The three classes hold the same tensors under different prefixes, and each loads the others' checkpoints.
@@ -79,23 +81,12 @@ class Inventory:
 
 def open_checkpoint(model: Any, paths: Iterable[str], dtype: torch.dtype) -> Weights:
     """Shape a model on the meta device after these shards, check them, and map them. No weight is read yet."""
-    inventory = Inventory(read_headers(paths))
-    follow_packing(model, inventory, dtype)
-    wanted = {name: tensor for name, tensor in model.state_dict().items() if name not in model.all_tied_weights_keys}
-    floats = {
-        name: None if name.endswith(".A_log") else x.shape for name, x in wanted.items() if x.dtype != torch.uint8
-    }
-    entries = inventory.claim({name: x.shape for name, x in wanted.items() if name not in floats}, packed=True)
-    entries |= inventory.claim(floats, packed=False)
+    entries, banks, carried = match(model, read_headers(paths), dtype)
     files: dict[str, Tensor] = {}
     experts = {
-        module: map_experts(module, f"{name}.", inventory, files)
-        for name, module in model.named_modules()
-        if isinstance(module, PackedExperts)
+        module: {matrix: map_bank(module.shapes[matrix], parts, files) for matrix, parts in matrices.items()}
+        for module, matrices in banks.items()
     }
-    carried = inventory.take_all(VISION if model.can_generate() else (*VISION, HEAD))
-    if inventory.entries:
-        raise CheckpointError(f"The config has no place for the checkpoint's {listed(inventory.entries)}")
     tensors = map_writable(entries | carried)
     for name, module in model.named_modules():
         if isinstance(module, KimiDeltaAttention):
@@ -103,6 +94,28 @@ def open_checkpoint(model: Any, paths: Iterable[str], dtype: torch.dtype) -> Wei
             module.stored_A_log_shape = entries[key].shape
             tensors[key] = module.unpadded_A_log(tensors[key], f"{key} in {entries[key].path}")
     return Weights({name: tensors[name] for name in entries}, experts, {name: tensors[name] for name in carried})
+
+
+def match(
+    model: Any, stored: Entries, dtype: torch.dtype
+) -> tuple[Entries, dict[PackedExperts, dict[str, Entries]], Entries]:
+    """Give every stored tensor to the state dict, to a bank of experts or to those carried, or raise."""
+    inventory = Inventory(stored)
+    follow_packing(model, inventory, dtype)
+    wanted = {name: tensor for name, tensor in model.state_dict().items() if name not in model.all_tied_weights_keys}
+    packed = {name: x.shape for name, x in wanted.items() if x.dtype == torch.uint8}
+    floats = {name: None if name.endswith(".A_log") else x.shape for name, x in wanted.items() if name not in packed}
+    entries = inventory.claim(packed, packed=True) | inventory.claim(floats, packed=False)
+    banks = {
+        module: {part: inventory.claim(module.tensor_shapes(f"{name}.", part), packed=True) for part in module.shapes}
+        for name, module in model.named_modules()
+        if isinstance(module, PackedExperts)
+    }
+    carried = inventory.take_all(VISION if model.can_generate() else (*VISION, HEAD))
+    if inventory.entries:
+        reason = ", as tie_word_embeddings is set" if f"{HEAD}weight" in inventory else ""
+        raise CheckpointError(f"The config has no place for the checkpoint's {listed(inventory.entries)}{reason}")
+    return entries, banks, carried
 
 
 def follow_packing(model: Any, inventory: Inventory, dtype: torch.dtype) -> None:
@@ -128,15 +141,9 @@ def describe_packing(model: Any) -> None:
     config.packed_format = (config.packed_format or MXFP4_DESCRIPTION) if packed else None
 
 
-def map_experts(
-    experts: PackedExperts, prefix: str, inventory: Inventory, files: dict[str, Tensor]
-) -> dict[str, MatrixBank]:
-    """Find the experts' bytes in the shards. `files` holds the shards that are mapped already."""
-    banks = {}
-    for matrix, shape in experts.shapes.items():
-        entries = inventory.claim(experts.tensor_shapes(prefix, matrix), packed=True).values()
-        paths = {path: index for index, path in enumerate({entry.path for entry in entries})}
-        files.update({path: map_read_only(path) for path in paths.keys() - files.keys()})
-        places = np.array([(paths[entry.path], entry.start) for entry in entries], dtype=np.int64)
-        banks[matrix] = MatrixBank(shape, [files[path] for path in paths], places.reshape(-1, 2, 2))
-    return banks
+def map_bank(shape: tuple[int, int], entries: Entries, files: dict[str, Tensor]) -> MatrixBank:
+    """`files` holds the shards that are mapped already."""
+    paths = {path: index for index, path in enumerate({entry.path for entry in entries.values()})}
+    files.update({path: map_read_only(path) for path in paths.keys() - files.keys()})
+    places = np.array([(paths[entry.path], entry.start) for entry in entries.values()], dtype=np.int64)
+    return MatrixBank(shape, [files[path] for path in paths], places.reshape(-1, 2, 2))

@@ -22,6 +22,8 @@ from .moe import LatentMoE
 from .pretrained import KimiK3PreTrainedModel
 from .sequences import Sequences
 
+RECORDS = ("hidden_states", "attentions", "router_logits")
+
 
 @dataclass(frozen=True)
 class Step:
@@ -81,6 +83,7 @@ class KimiK3Model(KimiK3PreTrainedModel):
     config_class = KimiK3TextConfig
 
     def __init__(self, config: KimiK3TextConfig, backend: str = "auto") -> None:
+        config = config.get_text_config()
         super().__init__(config, backend)
         self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
         self.layers = nn.ModuleList(KimiK3DecoderLayer(config, index) for index in range(config.num_hidden_layers))
@@ -116,7 +119,7 @@ class KimiK3Model(KimiK3PreTrainedModel):
         step = self.plan(running, attention_mask, position_ids, kwargs.get("cu_seq_lens_q"), cache, use_cache)
         records: dict[str, list[Tensor]] = {
             name: []
-            for name in ("hidden_states", "attentions", "router_logits")
+            for name in RECORDS
             if (getattr(self.config, f"output_{name}") if (asked := kwargs.get(f"output_{name}")) is None else asked)
         }
 
@@ -175,6 +178,7 @@ class KimiK3ForCausalLM(KimiK3GenerationMixin, KimiK3PreTrainedModel):
     _tied_weights_keys = {"lm_head.weight": "model.embed_tokens.weight"}
 
     def __init__(self, config: KimiK3TextConfig, backend: str = "auto") -> None:
+        config = config.get_text_config()
         super().__init__(config, backend)
         self.model = KimiK3Model(config, backend)
         self.lm_head = projection(config.hidden_size, config.vocab_size)
@@ -196,6 +200,13 @@ class KimiK3ForCausalLM(KimiK3GenerationMixin, KimiK3PreTrainedModel):
         **kwargs: Any,
     ) -> MoeCausalLMOutputWithPast:
         """`logits_to_keep` is a number of last positions, or a tensor of positions. K3 has no auxiliary loss."""
+        kwargs["output_router_logits"] = output_router_logits
+        if self.config is not self.base_model.config:  # what is set on a whole model's config counts too
+            for flag in (f"output_{name}" for name in RECORDS):
+                if kwargs.get(flag) is None and getattr(self.config, flag, False):
+                    kwargs[flag] = True
+            if use_cache is None and getattr(self.config, "use_cache", None) is False:
+                use_cache = False
         outputs = self.base_model(
             input_ids=input_ids,
             attention_mask=attention_mask,
@@ -205,7 +216,6 @@ class KimiK3ForCausalLM(KimiK3GenerationMixin, KimiK3PreTrainedModel):
             use_cache=use_cache,
             cache=cache,
             positions_needed=logits_to_keep if isinstance(logits_to_keep, int) else 0,
-            output_router_logits=output_router_logits,
             return_dict=True,
             **kwargs,
         )

@@ -84,7 +84,7 @@ class LatentMoE(nn.Module):
             experts, order, sources = experts[kept], order[kept], sources[kept]
         ids, counts = experts.unique_consecutive(return_counts=True)
         shares = weights.reshape(-1, 1).index_select(0, order)
-        total, start = torch.zeros_like(x, dtype=torch.float32), 0
+        total, start = torch.zeros_like(x, dtype=torch.promote_types(x.dtype, torch.float32)), 0
         for wave in plan_waves(ids.tolist(), counts.tolist()):
             end = start + sum(wave.counts)
             tokens = sources[start:end]

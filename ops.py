@@ -24,6 +24,10 @@ KERNEL_DTYPES = (torch.bfloat16, torch.float32)
 PLAIN_TENSORS = (Tensor, nn.Parameter)
 
 
+def is_being_recorded() -> bool:
+    return torch.compiler.is_compiling() or torch.jit.is_tracing()
+
+
 def needs_gradients(*tensors: Tensor) -> bool:
     return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 
@@ -35,7 +39,7 @@ class Ops:
     backend: str = "torch"
 
     def has_kernels_for(self, *tensors: Tensor) -> bool:
-        if self.backend != "cpu" or torch.is_autocast_enabled("cpu") or torch.compiler.is_compiling():
+        if self.backend != "cpu" or torch.is_autocast_enabled("cpu") or is_being_recorded():
             return False
         # Kernels read raw memory, which a sharded or quantized tensor subclass does not have.
         return all(type(x) in PLAIN_TENSORS and x.is_cpu and x.dtype in KERNEL_DTYPES for x in tensors)

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from transformers import initialization as init
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME
 
 from .backends import choose_backend
-from .checkpoint import CheckpointError
+from .checkpoint import read_index
 from .expert_store import FloatExperts, PackedExperts
 from .kda import KimiDeltaAttention, ShortConv
 from .layers import PackedLinear, bind_ops
@@ -21,6 +22,8 @@ from .loading import describe_packing, open_checkpoint
 from .moe import LatentMoE, Router
 from .ops import Ops
 from .saving import save_model
+
+ALWAYS_FLOAT32 = ("_conv1d.weight", ".A_log", ".dt_bias", ".o_norm.weight", ".e_score_correction_bias")
 
 
 class KimiK3PreTrainedModel(PreTrainedModel):
@@ -41,7 +44,26 @@ class KimiK3PreTrainedModel(PreTrainedModel):
     def post_init(self) -> None:
         super().post_init()
         if self.device.type != "meta":  # from_pretrained binds after a quantizer has had its turn
-            bind_ops(self, Ops(self.backend))
+            self._bind_ops()
+
+    def _bind_ops(self) -> None:
+        bind_ops(self, Ops(self.backend))
+
+    def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> nn.Embedding:
+        embeddings = super().resize_token_embeddings(*args, **kwargs)
+        self._bind_ops()
+        return embeddings
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
+        """`to(dtype)` and `half()` leave in float32 what the checkpoints keep so."""
+        named = (*self.named_parameters(), *self.named_buffers())
+        kept = {part for name, x in named if name.endswith(ALWAYS_FLOAT32) for part in (x, x.grad)}
+
+        def convert(tensor: Tensor) -> Tensor:
+            result = fn(tensor)
+            return tensor.to(result.device) if result.dtype != tensor.dtype and tensor in kept else result
+
+        return super()._apply(convert, recurse)
 
     @torch.no_grad()
     def _init_weights(self, module: nn.Module) -> None:
@@ -71,16 +93,18 @@ class KimiK3PreTrainedModel(PreTrainedModel):
                 packed.pack(module.experts)
                 module.experts = packed
         describe_packing(self)
-        bind_ops(self, Ops(self.backend))
+        self._bind_ops()
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
         """transformers' method, which also takes `backend`: "auto", "cpu" for the Numba kernels, or "torch"."""
         try:
             return super().from_pretrained(pretrained_model_name_or_path, *args, **kwargs)
-        except json.JSONDecodeError as error:  # the one file whose name transformers leaves out
-            index = f"{pretrained_model_name_or_path}/{SAFE_WEIGHTS_INDEX_NAME}"
-            raise CheckpointError(f"{index} is not valid JSON: {error}") from error
+        except (json.JSONDecodeError, AttributeError, KeyError, TypeError):
+            # transformers reads the index unchecked, and its errors do not name the file.
+            if (index := Path(str(pretrained_model_name_or_path), SAFE_WEIGHTS_INDEX_NAME)).is_file():
+                read_index(index)
+            raise
 
     @staticmethod
     def _load_pretrained_model(
@@ -92,7 +116,9 @@ class KimiK3PreTrainedModel(PreTrainedModel):
                 model, state_dict, checkpoint_files, load_config, expected_keys
             )
         if not checkpoint_files:
-            raise ValueError("Kimi-K3 loads from safetensors files. For a state dict, use load_state_dict")
+            raise ValueError(
+                "Kimi-K3 loads from safetensors files. Save a state dict's model with save_pretrained first"
+            )
         weights = open_checkpoint(model, map(str, checkpoint_files), load_config.dtype)
         # Mapped weights stay on the disk until they are read, so there is nothing for accelerate to offload.
         for name, place in (load_config.device_map or {}).items():
@@ -101,7 +127,7 @@ class KimiK3PreTrainedModel(PreTrainedModel):
         for experts, banks in weights.experts.items():  # only now, or transformers would go through them all
             experts.banks = banks
         model.carried_tensors = weights.carried
-        bind_ops(model, Ops(model.backend))
+        model._bind_ops()
         return result
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
@@ -112,6 +138,7 @@ class KimiK3PreTrainedModel(PreTrainedModel):
         for name in [name for name in self.carried_tensors if prefix + name in state_dict]:
             self.carried_tensors[name] = state_dict.pop(prefix + name).to("cpu", copy=True)
         super()._load_from_state_dict(state_dict, prefix, *args)
+        self._bind_ops()
 
     def save_pretrained(
         self,

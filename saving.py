@@ -1,6 +1,7 @@
 """Writing the released layout: a shard for each layer, one for the embeddings, and one for vision."""
 
 import contextlib
+import copy
 import json
 import os
 import re
@@ -9,13 +10,15 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from huggingface_hub import split_torch_state_dict_into_shards
 from safetensors.torch import save_file
 from torch import Tensor
 from transformers.utils import logging
 
+from .checkpoint import DTYPES, CheckpointError, Entry, read_index
 from .kda import KimiDeltaAttention
-from .loading import VISION, bare, describe_packing, listed
+from .loading import VISION, bare, describe_packing, listed, match
 from .remote_code import auto_map, write_code
 
 LAYER = re.compile(r"layers\.(\d+)\.")
@@ -38,35 +41,56 @@ def staged(folder: Path) -> Iterator[Path]:
 
 
 def weight_files(folder: Path, variant: str | None = None) -> set[str]:
-    """The names of the shards and the index that a folder holds."""
-    tag = re.escape(f".{variant}" if variant else "")
-    pattern = re.compile(rf"model{tag}(-\d+-of-\d+)?\.safetensors|model\.safetensors\.index{tag}\.json")
-    return {path.name for path in folder.iterdir() if pattern.fullmatch(path.name)}
+    """The names of the index that a folder holds, of the shards that it lists, and of others named like shards."""
+    tag = f".{variant}" if variant else ""
+    index = folder / f"model.safetensors.index{tag}.json"
+    pattern = re.compile(rf"model{re.escape(tag)}(-\d+-of-\d+)?\.safetensors")
+    indexed = {index.name, *read_index(index)} if index.exists() else set()
+    return {path.name for path in folder.iterdir() if path.name in indexed or pattern.fullmatch(path.name)}
 
 
 def save_model(
     model: Any, folder: Path, state_dict: Mapping[str, Tensor] | None, max_shard_size: int | str, variant: str | None
 ) -> None:
     tensors = stored_tensors(model, state_dict)
+    check_loadable(model, tensors)
     with staged(folder) as scratch:
-        write_shards(scratch, tensors, max_shard_size, f".{variant}" if variant else "")
+        old = weight_files(folder, variant)
         write_settings(model, scratch)
         write_code("modeling_kimi_k3.py", scratch)
-        stale = weight_files(folder, variant) - weight_files(scratch, variant)
+        write_shards(scratch, tensors, max_shard_size, f".{variant}" if variant else "")
+        stale = old - {path.name for path in scratch.iterdir()}
     for name in stale:
         (folder / name).unlink()
 
 
 def stored_tensors(model: Any, state_dict: Mapping[str, Tensor] | None) -> dict[str, Tensor]:
     tensors = dict(model.state_dict() if state_dict is None else state_dict)
-    for name in model.all_tied_weights_keys:
-        tensors.pop(name, None)
+    for name, source in model.all_tied_weights_keys.items():
+        if model.get_parameter(name) is model.get_parameter(source):
+            tensors.pop(name, None)
     if absent := [name for name, tensor in tensors.items() if tensor.is_meta]:
         raise ValueError(f"Cannot save {listed(absent)}: they are offloaded or were never loaded")
     for name, module in model.named_modules():
         if isinstance(module, KimiDeltaAttention) and (key := f"{name}.A_log") in tensors:
             tensors[key] = module.padded_A_log(tensors[key].detach().flatten())
     return tensors
+
+
+def check_loadable(model: Any, tensors: Mapping[str, Tensor]) -> None:
+    """Run the loader's checks first, so that a whole checkpoint is never replaced by one that is not."""
+    if any(".base_layer." in name for name in tensors):
+        raise ValueError("This model holds PEFT adapters. Save the PeftModel around it, or merge them first")
+    if missing := [name for name in model.carried_tensors if name not in tensors]:
+        raise ValueError(f"Nothing was saved, because the state dict lacks {listed(missing)}")
+    names = {dtype: name for name, dtype in DTYPES.items()}
+    entries = {name: Entry("the state dict", names[x.dtype], tuple(x.shape), 0, 0) for name, x in tensors.items()}
+    with torch.device("meta"):
+        blank = type(model)(copy.deepcopy(model.config), backend="torch")
+    try:
+        match(blank, entries, model.dtype)
+    except CheckpointError as error:
+        raise CheckpointError(f"Nothing was saved, because it would not load again. {error}") from None
 
 
 def shard_order(name: str) -> tuple[int, int]:

@@ -5,6 +5,9 @@ import json
 import shutil
 from pathlib import Path
 
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME
+
+from ..checkpoint import read_index
 from ..remote_code import auto_map, write_code
 from ..saving import staged, weight_files
 from ..tokenization_kimi import VOCAB_FILE, TikTokenTokenizer
@@ -33,7 +36,10 @@ def attach(args: argparse.Namespace) -> None:
 
 
 def link_data(source: Path, out: Path, model_type: str) -> None:
-    for name in weight_files(source):
+    names, index = weight_files(source), source / SAFE_WEIGHTS_INDEX_NAME
+    if index.exists() and (elsewhere := read_index(index) - names):
+        raise ValueError(f"{index} lists {min(elsewhere)}, and attach needs every shard beside the index")
+    for name in names:
         (out / name).symlink_to((source / name).resolve())
     for name in SETTINGS:
         if (source / name).exists():

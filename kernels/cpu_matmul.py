@@ -54,7 +54,7 @@ def lay_out(
     index: int, workers: int, table: int, count: int, kind: int, columns: int, laid: int, rooms: int, room: int,
     size: int, x: int,
 ) -> None:  # fmt: skip
-    """As floats in the format's column order: `[steps, tokens, STEP]` for few tokens, else panels `[columns, PANEL]`."""
+    """As floats in the format's order: `[steps, tokens, STEP]` for few tokens, else panels `[columns, PANEL]`."""
     padded, line, turn = (columns + STEP - 1) // STEP * STEP, rooms + index * room, 0
     values, order = floats(line), formats.ORDERS[kind]
     for number in range(count):

@@ -176,8 +176,8 @@ def short_conv(
 
 @runtime.Worker
 def delta_rule(
-    index: int, workers: int, rooms: int, room: int, table: int, before: int, after: int, out: int, batch: int, tokens: int,
-    heads: int, dim: int,
+    index: int, workers: int, rooms: int, room: int, table: int, before: int, after: int, out: int, batch: int,
+    tokens: int, heads: int, dim: int,
 ) -> None:  # fmt: skip
     """Token by token, with a head's state in cache. `table` holds the addresses of q, k, v, decay and beta."""
     inputs, line = integers(table), rooms + index * room

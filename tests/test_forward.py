@@ -218,3 +218,23 @@ def test_training_in_half_precision_follows_float32(checkpoint, backend, dtype):
         loss = half(ids, labels=ids).loss
     found, want = gradients(half, loss), gradients(exact, exact(ids, labels=ids).loss)
     assert max(error(found[name], x) for name, x in want.items() if x.numel() > 1000) < 0.1
+
+
+def test_a_model_still_works_after_its_memory_is_shared_with_another_process(checkpoint):
+    model, ids = load(checkpoint(num_hidden_layers=2)), random_ids(1, 5)
+    before = logits(model, ids)
+    for tensor in model.state_dict().values():
+        tensor.share_memory_()  # what torch.multiprocessing does to a model that it sends
+    assert torch.equal(logits(model, ids), before)
+
+
+def test_flags_on_the_whole_models_config(checkpoint):
+    model = load(checkpoint(), output_hidden_states=True, output_router_logits=True)
+    model.config.use_cache = False
+    assert set(model(random_ids(1, 3))) == {"logits", "hidden_states", "router_logits"}
+
+
+def test_a_float64_model_runs(checkpoint):
+    model, ids = load(checkpoint()), random_ids(1, 5)
+    want = logits(model, ids)
+    assert_equal(logits(model.double(), ids), want)

@@ -182,3 +182,17 @@ def test_a_cache_from_an_interrupted_call_is_refused(model):
         model(random_ids(1, 1), past_key_values=cache)
     with pytest.raises(ValueError, match="half updated"):
         model(random_ids(1, 1), past_key_values=cache)
+
+
+def test_a_cache_that_holds_beams_is_refused_until_it_is_reset(model):
+    cache = KimiK3Cache(model.config)
+    output = greedy(model, random_ids(1, 6), 3, num_beams=3, past_key_values=cache)
+    with pytest.raises(ValueError, match="beams"):
+        greedy(model, output, num_beams=3, past_key_values=cache)
+    cache.reset()
+    assert torch.equal(greedy(model, output, past_key_values=cache), greedy(model, output))
+
+
+def test_a_packed_prompt_is_refused(model):
+    with pytest.raises(ValueError, match="packed"):
+        greedy(model, random_ids(1, 6), position_ids=torch.tensor([[0, 1, 2, 0, 1, 2]]))

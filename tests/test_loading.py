@@ -185,6 +185,9 @@ def test_a_damaged_or_missing_shard_is_named(copied, damage, dtype):
         ({"num_experts_per_token": 13}, "num_experts_per_token"),
         ({"num_expert_group": 5}, "num_expert_group"),
         ({"hidden_size": "128"}, "hidden_size"),
+        ({"moe_renormalize": "false"}, "moe_renormalize"),
+        ({"linear_attn_config": [1]}, "linear_attn_config"),
+        ({"dtype": "bf16"}, "dtype"),
         ({"rms_norm_eps": None}, "rms_norm_eps"),
         ({"num_experts": 11}, "block_sparse_moe"),
         ({"attn_res_block_size": None}, "res_norm"),
@@ -196,6 +199,12 @@ def test_a_damaged_or_missing_shard_is_named(copied, damage, dtype):
 def test_a_contradictory_or_unsupported_config_is_named(copied, keys, word):
     edit_config(copied, **keys)
     refused(copied, word)
+
+
+@pytest.mark.parametrize("text", ["", "[]", '{"metadata": {}}', '{"weight_map": {"a": "b"}}'])
+def test_a_damaged_index_is_named(copied, text):
+    (copied / "model.safetensors.index.json").write_text(text)
+    refused(copied, "model.safetensors.index.json")
 
 
 def test_keywords_and_the_top_level_are_checked_too(checkpoint, copied):

@@ -6,10 +6,10 @@ import pytest
 import torch
 from helpers import TINY_PRESETS, assert_equal, digests, load, logits, random_ids, stored
 from make_checkpoint import PRESETS, config_json
-from peft import LoraConfig
+from peft import LoraConfig, get_peft_model
 from safetensors import SafetensorError
 
-from kimi_k3 import KimiK3ForCausalLM, KimiK3TextConfig
+from kimi_k3 import KimiK3ForCausalLM, KimiK3ForConditionalGeneration, KimiK3Model, KimiK3TextConfig
 from kimi_k3 import checkpoint as reading
 from kimi_k3.cli.main import main
 from kimi_k3.formats import PackedMatrix
@@ -112,3 +112,53 @@ def test_an_adapter_is_saved_alone_and_loads_onto_the_base(checkpoint, tmp_path)
     again = load(checkpoint())
     again.load_adapter(str(tmp_path))
     assert_equal(logits(again, ids), logits(model, ids))
+
+
+@pytest.mark.parametrize("fault", ["adapters", "no experts", "no vision", "extra module"])
+def test_what_would_not_load_again_is_never_saved(copied, fault):
+    model, before, options = load(copied), digests(copied), {}
+    if fault == "adapters":
+        get_peft_model(model, LoraConfig(target_modules=["q_proj"]))
+    elif fault == "extra module":
+        model.value_head = torch.nn.Linear(128, 1)
+    else:
+        left_out = ".experts." if fault == "no experts" else "vision_tower"
+        options["state_dict"] = {name: x for name, x in model.state_dict().items() if left_out not in name}
+    with pytest.raises(ValueError, match=r"Nothing was saved|PEFT adapters"):
+        model.save_pretrained(copied, **options)
+    assert digests(copied) == before
+
+
+def test_a_head_that_is_no_longer_tied_is_not_dropped(tmp_path):
+    config = KimiK3TextConfig(**config_json(PRESETS["tiny-float"])["text_config"] | {"tie_word_embeddings": True})
+    model = KimiK3ForCausalLM(config)
+    model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight + 1)
+    with pytest.raises(ValueError, match="tie_word_embeddings"):
+        model.save_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("kind", [KimiK3ForCausalLM, KimiK3Model])
+def test_a_trip_through_a_text_only_class_loses_nothing(checkpoint, copied, tmp_path, kind):
+    kind.from_pretrained(copied).save_pretrained(copied)
+    KimiK3ForConditionalGeneration.from_pretrained(copied).save_pretrained(tmp_path / "whole")
+    assert shard_digests(tmp_path / "whole") == shard_digests(checkpoint())
+    old, new = (json.loads((folder / "config.json").read_text()) for folder in (checkpoint(), tmp_path / "whole"))
+    del old["text_config"]
+    assert old.items() <= new.items()
+
+
+def test_a_cast_keeps_the_float32_tensors(checkpoint, tmp_path):
+    load(checkpoint()).to(torch.bfloat16).save_pretrained(tmp_path)
+    assert shard_digests(tmp_path) == shard_digests(checkpoint())
+
+
+def test_shards_with_other_names_are_attached_and_replaced(copied, tmp_path):
+    index, ids = copied / "model.safetensors.index.json", random_ids(1, 4)
+    index.write_text(index.read_text().replace("model-0", "part-0"))
+    for path in list(copied.glob("*.safetensors")):
+        path.rename(path.with_name(path.name.replace("model", "part")))
+    main(["attach", str(copied), str(tmp_path / "out")])
+    model = load(tmp_path / "out")
+    assert torch.equal(logits(model, ids), logits(load(copied), ids))
+    model.save_pretrained(copied)
+    assert not list(copied.glob("part*"))
