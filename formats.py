@@ -89,9 +89,10 @@ class MatrixBank:
     def nbytes(self) -> int:
         return len(self) * sum(rows * width for rows, width in packed_shapes(*self.shape).values())
 
-    def addresses(self, index: int) -> list[int]:
-        """Of a matrix's codes and scales, for now: torch moves a buffer that is shared with another process."""
-        return [self.buffers[buffer].data_ptr() + at for buffer, at in self.places[index].tolist()]
+    def addresses(self, ids: Sequence[int]) -> np.ndarray:
+        """Of these matrices' codes and scales, for now: torch moves a buffer that is shared with another process."""
+        places = self.places.take(ids, axis=0)
+        return np.array([buffer.data_ptr() for buffer in self.buffers]).take(places[..., 0]) + places[..., 1]
 
     def __len__(self) -> int:
         return len(self.places)

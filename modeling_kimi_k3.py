@@ -1,5 +1,6 @@
 """Kimi-K3 as transformers models."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -131,8 +132,9 @@ class KimiK3Model(KimiK3PreTrainedModel):
         blocks: list[Tensor] = []
         last = self.layers[-1]
         # Nothing reads the last feed-forward's other positions, unless the caller records them or has hooks there.
-        spare = 0 < positions_needed < running.shape[1] and not records
-        keep = positions_needed if spare and not any(map(is_hooked, (self, self.norm, *last.modules()))) else 0
+        readers = itertools.chain[nn.Module]((self, self.norm), last.modules())
+        spare = 0 < positions_needed < running.shape[1] and not records and not any(map(is_hooked, readers))
+        keep = positions_needed if spare else 0
         for layer in self.layers:
             before = running
             running, weights, router_logits = layer(before, *blocks, step=step, keep=keep if layer is last else 0)

@@ -41,8 +41,11 @@ class Ops:
     def has_kernels_for(self, *tensors: Tensor) -> bool:
         if self.backend != "cpu" or torch.is_autocast_enabled("cpu") or is_being_recorded():
             return False
-        # Kernels read raw memory, which a sharded or quantized tensor subclass does not have.
-        return all(type(x) in PLAIN_TENSORS and x.is_cpu and x.dtype in KERNEL_DTYPES for x in tensors)
+        for x in tensors:  # noqa: SIM110 (a generator would double the cost of a check that every op makes)
+            # Kernels read raw memory, which a sharded or quantized tensor subclass does not have.
+            if type(x) not in PLAIN_TENSORS or not x.is_cpu or x.dtype not in KERNEL_DTYPES:
+                return False
+        return True
 
     def _choose(self, reference: Callable[..., Any], *tensors: Tensor) -> Callable[..., Any]:
         if self.has_kernels_for(*tensors) and not needs_gradients(*tensors):

@@ -71,17 +71,42 @@ def warm(paths: Iterable[Path]) -> None:
                 pass
 
 
-def compare(model: Any, folder: Path, gguf: Path, prompt: int, decode: int, rounds: int) -> tuple[float, float]:
-    """The medians of our speed and llama.cpp's, which take turns. Each timed run follows an untimed one."""
-    ours, theirs = [], []
+def compare(model: Any, folder: Path, gguf: Path, prompt: int, decode: int, rounds: int) -> list[float]:
+    """Median speeds, taken in turns: llama.cpp's, ours, and ours when the last layer computes every position."""
+    speeds = []
     for seed in range(rounds):
         warm([gguf])
-        theirs.append(llama_cpp.tokens_per_second(gguf, torch.get_num_threads(), prompt, decode))
+        theirs = llama_cpp.tokens_per_second(gguf, torch.get_num_threads(), prompt, decode)
         warm(folder.glob("*.safetensors"))
-        tokens_per_second(model, prompt or 64, 0, rounds + seed)
-        ours.append(tokens_per_second(model, prompt, decode, seed))
-        print(f"round {seed + 1}: {ours[-1]:.2f} against {theirs[-1]:.2f}", file=sys.stderr)
-    return statistics.median(ours), statistics.median(theirs)
+        tokens_per_second(model, min(prompt or 64, 64), 0, rounds + seed)
+        ours = every_position = tokens_per_second(model, prompt, decode, seed)
+        if prompt:
+            with model.base_model.layers[-1].register_forward_hook(lambda *_: None):  # a hook turns the skipping off
+                every_position = tokens_per_second(model, prompt, decode, seed)
+        speeds.append((theirs, ours, every_position))
+        print(f"round {seed + 1}: {theirs:.2f}, {ours:.2f}, {every_position:.2f}", file=sys.stderr)
+    return [statistics.median(column) for column in zip(*speeds, strict=True)]
+
+
+def report(model: Any, folder: Path, gguf: Path, args: argparse.Namespace) -> None:
+    read, flops = ceilings.work_per_token(model)
+    bandwidth, rate = ceilings.bytes_per_second(), ceilings.flops_per_second()
+    print(f"{torch.get_num_threads()} threads. torch's best: {bandwidth / 1e9:.1f} GB/s, {rate / 1e9:.0f} GFLOP/s")
+    print("| Work | llama.cpp | Ours | Ratio | Ratio, nothing skipped | Our rate | Of torch's best |")
+    print("|---|---|---|---|---|---|---|")
+    for prompt in 0, *args.prompts:
+        theirs, ours, whole = compare(model, folder, gguf, prompt, 0 if prompt else args.decode, args.rounds)
+        work = f"prompt of {prompt}" if prompt else "decode"
+        cost, ceiling, unit = (flops, rate, "GFLOP/s") if prompt else (read, bandwidth, "GB/s")
+        speeds = f"{theirs:.1f} | {ours:.1f} | {ours / theirs:.2f}× | {whole / theirs:.2f}×"
+        rates = f"{whole * cost / 1e9:.1f} {unit} | {whole * cost / ceiling:.0%}"
+        print(f"| `{args.preset}`, {work} | {speeds} | {rates} |", flush=True)
+
+
+def report_sampling(model: Any, args: argparse.Namespace) -> None:
+    for options in {}, {"do_sample": True, "top_k": 50}, {"do_sample": True, "top_k": 0, "top_p": 0.9}:
+        speeds = [tokens_per_second(model, 0, args.decode, seed, **options) for seed in range(args.rounds)]
+        print(f"Decoding with {options or 'no sampling'}: {1000 / statistics.median(speeds):.1f} ms a token")
 
 
 def main() -> None:
@@ -101,33 +126,9 @@ def main() -> None:
         llama_cpp.convert(folder, gguf)
     model = KimiK3ForConditionalGeneration.from_pretrained(folder, backend="cpu")
     check_output(model, folder)
-    (read, flops), bandwidth, rate = (
-        ceilings.work_per_token(model),
-        ceilings.bytes_per_second(),
-        ceilings.flops_per_second(),
-    )
-    print(f"{torch.get_num_threads()} threads. torch's best: {bandwidth / 1e9:.1f} GB/s, {rate / 1e9:.0f} GFLOP/s")
-    print("| Work | Ours, tokens/s | llama.cpp | Ratio | Our rate | Of torch's best |\n|---|---|---|---|---|---|")
-    for prompt, decode in [(0, args.decode), *((length, 0) for length in args.prompts)]:
-        ours, theirs = compare(model, folder, gguf, prompt, decode, args.rounds)
-        work, cost, ceiling, unit = (
-            (f"prompt of {prompt}", flops, rate, "GFLOP/s") if prompt else ("decode", read, bandwidth, "GB/s")
-        )
-        speeds = f"{ours:.2f} | {theirs:.2f} | {ours / theirs:.2f}×"
-        print(
-            f"| `{args.preset}`, {work} | {speeds} | {ours * cost / 1e9:.1f} {unit} | {ours * cost / ceiling:.0%} |",
-            flush=True,
-        )
+    report(model, folder, gguf, args)
     if args.sampling:
-        for options in (
-            {"do_sample": False},
-            {"do_sample": True, "top_k": 50},
-            {"do_sample": True, "top_k": 0, "top_p": 0.9},
-        ):
-            speed = statistics.median(
-                tokens_per_second(model, 0, args.decode, seed, **options) for seed in range(args.rounds)
-            )
-            print(f"Decoding with {options}: {1000 / speed:.1f} ms a token")
+        report_sampling(model, args)
 
 
 if __name__ == "__main__":

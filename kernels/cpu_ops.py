@@ -57,8 +57,8 @@ def grouped_linear(x: Tensor, bank: Any, ids: Sequence[int], counts: Sequence[in
     expect(x, x.shape[0], bank.shape[1])
     if not bank.buffers[0].is_cpu:
         raise ValueError(f"The input is on the CPU, and the packed weights are on {bank.buffers[0].device}")
-    groups = [(*bank.addresses(index), count) for index, count in zip(ids, counts, strict=True)]
-    return matmul.multiply(x, formats.MXFP4, bank.shape[0], groups)
+    codes, scales = bank.addresses(ids).T.tolist()
+    return matmul.multiply(x, formats.MXFP4, bank.shape[0], zip(codes, scales, counts, strict=True))
 
 
 def head_linear(x: Tensor, weight: Tensor, transposed: bool) -> Tensor:
