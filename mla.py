@@ -45,15 +45,17 @@ class LatentAttention(OpsModule):
         self.o_proj = projection(heads * self.value_dim, hidden)
 
     def forward(
-        self, x: Tensor, mask: Tensor | None, memory: LatentLayer | None = None
+        self, x: Tensor, mask: Tensor | None, memory: LatentLayer | None = None, last_only: bool = False
     ) -> tuple[Tensor, Tensor | None]:
-        """The output, and the attention weights where the implementation gives them."""
-        query = self.q_b_proj(self.q_a_layernorm(self.q_a_proj(x))) if self.low_rank_query else self.q_proj(x)
-        query = query.unflatten(-1, (self.num_heads, self.key_dim)).transpose(1, 2)
+        """The output, for every position or the last, and the attention weights where the implementation gives them."""
         latent, shared_key = self.kv_a_proj_with_mqa(x).split([self.rank, self.shared_dim], dim=-1)
         latents = torch.cat([self.kv_a_layernorm(latent), shared_key], dim=-1).unsqueeze(1)
         if memory is not None:
             latents = memory.append(latents)
+        if last_only:
+            x, mask = x[:, -1:], None if mask is None else mask[:, :, -1:]
+        query = self.q_b_proj(self.q_a_layernorm(self.q_a_proj(x))) if self.low_rank_query else self.q_proj(x)
+        query = query.unflatten(-1, (self.num_heads, self.key_dim)).transpose(1, 2)
         attend = self.over_latents if self.should_fold(x.shape[1], latents.shape[2]) else self.over_heads
         output, weights = attend(query, latents, mask)
         output = output.flatten(2)
@@ -75,7 +77,7 @@ class LatentAttention(OpsModule):
         query, key, value = (
             F.pad(x, (0, width - x.shape[-1])) if x.shape[-1] < width else x for x in (query, key, value)
         )
-        output, weights = self.attend(query, key, value, mask, causal=True)
+        output, weights = self.attend(query, key, value, mask, causal=query.shape[2] > 1)
         return output[..., : self.value_dim], weights
 
     def over_latents(self, query: Tensor, latents: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:

@@ -60,16 +60,17 @@ class KimiK3DecoderLayer(GradientCheckpointingLayer):
         """The next running sum, the attention weights and the router's logits.
 
         The finished blocks are separate arguments, as reentrant checkpointing does not look inside a tuple.
-        With `keep`, only that many last positions go on after attention.
+        With `keep`, only that many last positions are returned.
         """
         x = attend_to_residuals((*blocks, running), self.self_attention_res_norm, self.self_attention_res_proj)
         x, memory = self.input_layernorm(x), None if step.cache is None else step.cache.layers[self.index]
         if self.is_mla:
-            x, weights = self.self_attn(x, step.mask, memory)
+            x, weights = self.self_attn(x, step.mask, memory, last_only=keep == 1)
         else:
             x, weights = self.self_attn(x, step.sequences, memory), None
-        blocks, running = ((*blocks, running), x.to(running.dtype)) if self.opens_block else (blocks, running + x)
-        candidates, real = last_positions((*blocks, running), keep), step.sequences.real
+        *earlier, running, x = last_positions((*blocks, running, x), keep)
+        candidates = (*earlier, running, x.to(running.dtype)) if self.opens_block else (*earlier, running + x)
+        real = step.sequences.real
         x = self.post_attention_layernorm(attend_to_residuals(candidates, self.mlp_res_norm, self.mlp_res_proj))
         if self.is_moe:
             x, router_logits = self.block_sparse_moe(x, None if real is None else real[:, -keep:])
@@ -131,7 +132,7 @@ class KimiK3Model(KimiK3PreTrainedModel):
 
         blocks: list[Tensor] = []
         last = self.layers[-1]
-        # Nothing reads the last feed-forward's other positions, unless the caller records them or has hooks there.
+        # Nothing reads the last layer's other positions, unless the caller records them or has hooks there.
         readers = itertools.chain[nn.Module]((self, self.norm), last.modules())
         spare = 0 < positions_needed < running.shape[1] and not records and not any(map(is_hooked, readers))
         keep = positions_needed if spare else 0

@@ -19,7 +19,7 @@ floats, integers, octets, helper = runtime.floats, runtime.integers, runtime.oct
 
 BLOCK_ROWS = 96
 JOB_TOKENS = 512
-FEW_TOKENS = 6  # up to here, decoding the weights again costs less than tiles that are partly empty
+FEW_TOKENS = 8  # up to here, decoding the weights again costs less than tiles that are partly empty
 # A job's record: its matrix, its first row in the input and the output, their number, and its first laid-out row.
 CODES, SCALES, FIRST, TOKENS, SLOT, JOB_FIELDS = range(6)
 SUMS_ROOM, BLOCK_ROOM = BLOCK_ROWS * JOB_TOKENS, BLOCK_ROWS * PITCH

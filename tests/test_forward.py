@@ -90,7 +90,9 @@ def test_the_last_layer_skips_only_positions_that_nothing_reads(checkpoint, laye
     mask = torch.arange(9) != torch.tensor([[7], [2]])
     whole = logits(model, ids, attention_mask=mask)
     assert model.base_model(ids, positions_needed=3).last_hidden_state.shape == (2, 3, 128)
-    assert_equal(logits(model, ids, attention_mask=mask, logits_to_keep=3), whole[:, -3:])
+    for keep in 1, 3:
+        assert_equal(logits(model, ids, attention_mask=mask, logits_to_keep=keep), whole[:, -keep:])
+        assert_equal(logits(model, ids, logits_to_keep=keep), logits(model, ids)[:, -keep:])
     assert model(ids, logits_to_keep=1, output_router_logits=True).router_logits[-1].shape == (18, 12)
     routed = []
     model.base_model.layers[-1].block_sparse_moe.gate.register_forward_pre_hook(lambda _, x: routed.append(len(x[0])))
@@ -116,7 +118,8 @@ def test_decoding_attends_over_latents_through_the_attention_interface(checkpoin
     AttentionInterface.register("watching", watching)
     AttentionMaskInterface.register("watching", sdpa_mask)
     greedy(load(checkpoint(), attn_implementation="watching"), random_ids(1, 5), 2)
-    assert keys == [(1, 4, 5, 48)] * 3 + [(1, 1, 6, 80)] * 3
+    # The last layer has one query even in the prompt.
+    assert keys == [(1, 4, 5, 48)] * 2 + [(1, 1, 5, 80)] + [(1, 1, 6, 80)] * 3
 
 
 @pytest.mark.parametrize(
