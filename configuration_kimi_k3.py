@@ -1,6 +1,7 @@
 """Kimi-K3's configuration, with the keys of the released `config.json`."""
 
 import json
+import math
 from collections import Counter
 from typing import Any
 
@@ -96,7 +97,7 @@ class KimiK3TextConfig(PreTrainedConfig):
     num_hidden_layers: int = 93
     attn_res_block_size: int | None = None
     rms_norm_eps: float = 1e-5
-    hidden_act: str = "silu"
+    hidden_act: str | None = None
     activation_situ_beta: float | None = None
     activation_situ_linear_beta: float | None = None
 
@@ -144,6 +145,8 @@ class KimiK3TextConfig(PreTrainedConfig):
                 "kda_layers": [number for number in layers[:-1] if number % 4],
                 "full_attn_layers": [number for number in layers if number % 4 == 0 or number == layers[-1]],
             }
+        if self.hidden_act is None:
+            self.hidden_act = "situ" if any(getattr(self, key) for key in SITU_LIMITS) else "silu"
         mend_token_ids(self, self.vocab_size)
         self.check_sizes()
         check_dtype(self.dtype)
@@ -184,7 +187,8 @@ class KimiK3TextConfig(PreTrainedConfig):
         require(self.mla_use_nope, "mla_use_nope must be true: rotary positions are not implemented")
         for key in ("rms_norm_eps", "routed_scaling_factor", *(key for key in SITU_LIMITS if getattr(self, key))):
             value = getattr(self, key)
-            require(isinstance(value, int | float) and value > 0, f"{key} is {value!r}, and must be a positive number")
+            is_positive = isinstance(value, int | float) and 0 < value < math.inf
+            require(is_positive, f"{key} is {value!r}, and must be a positive, finite number")
         bound = self.linear_attn_config.get("gate_lower_bound")
         require(
             bound is None or (isinstance(bound, int | float) and bound < 0),

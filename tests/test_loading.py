@@ -188,6 +188,7 @@ def test_a_damaged_or_missing_shard_is_named(copied, damage, dtype):
         ({"moe_renormalize": "false"}, "moe_renormalize"),
         ({"linear_attn_config": [1]}, "linear_attn_config"),
         ({"dtype": "bf16"}, "dtype"),
+        ({"activation_situ_beta": float("inf")}, "activation_situ_beta"),
         ({"rms_norm_eps": None}, "rms_norm_eps"),
         ({"num_experts": 11}, "block_sparse_moe"),
         ({"attn_res_block_size": None}, "res_norm"),
@@ -205,6 +206,11 @@ def test_a_contradictory_or_unsupported_config_is_named(copied, keys, word):
 def test_a_damaged_index_is_named(copied, text):
     (copied / "model.safetensors.index.json").write_text(text)
     refused(copied, "model.safetensors.index.json")
+
+
+def test_situs_limits_imply_situ(checkpoint, copied):
+    edit_config(copied, hidden_act=None)
+    assert torch.equal(logits(load(copied), random_ids(1, 4)), logits(load(checkpoint()), random_ids(1, 4)))
 
 
 def test_keywords_and_the_top_level_are_checked_too(checkpoint, copied):
