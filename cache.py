@@ -22,8 +22,10 @@ class KDAState(NamedTuple):
     recurrent: Tensor
 
 
-class RowSelection:
-    """The batch operations of a cache layer, from one method that maps its tensors."""
+class SharedOperations:
+    """What both kinds of layer share: batch operations, from one method that maps their tensors, and no cropping."""
+
+    is_croppable = False
 
     def map_tensors(self, change: Callable[[Tensor], Tensor]) -> None:
         raise NotImplementedError
@@ -37,12 +39,15 @@ class RowSelection:
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self.batch_select_indices(beam_idx)
 
+    def crop(self, tokens_to_remove: int) -> None:
+        if tokens_to_remove:
+            raise ValueError(NO_ROLLBACK)
 
-class KDALayer(RowSelection, LinearAttentionLayer):
+
+class KDALayer(SharedOperations, LinearAttentionLayer):
     """Each step replaces `state` and never writes into it, so a reference to an earlier one stays valid."""
 
     is_compileable = False
-    is_croppable = False
 
     def __init__(self) -> None:
         super().__init__()
@@ -68,15 +73,10 @@ class KDALayer(RowSelection, LinearAttentionLayer):
     def activate_past_recording(self, **kwargs: Any) -> None:
         raise ValueError(NO_ROLLBACK)
 
-    def crop(self, tokens_to_remove: int) -> None:
-        if tokens_to_remove:
-            raise ValueError(NO_ROLLBACK)
 
-
-class LatentLayer(RowSelection, DynamicLayer):
+class LatentLayer(SharedOperations, DynamicLayer):
     """Latents `[batch, 1, tokens, channels]`, which serve as keys and as values, in a buffer that grows in steps."""
 
-    is_croppable = False
     supports_early_init = False
 
     def __init__(self) -> None:
@@ -124,8 +124,6 @@ class LatentLayer(RowSelection, DynamicLayer):
         if self.buffer is not None:
             self._hold(change(self.buffer), self.length)
 
-    crop = KDALayer.crop
-
 
 class KimiK3Cache(Cache):
     """One `KDALayer` or `LatentLayer` for each layer of the model."""
@@ -154,14 +152,19 @@ def cached_rows(cache: Cache) -> int:
     return len(cache.layers[0].tensors()[0]) if cache.get_seq_length() else 0
 
 
-def cached_length(cache: Cache, config: KimiK3TextConfig, batch: int) -> int:
-    """The number of tokens in a cache, after checking that this model and batch can go on from it."""
+def check_cache(cache: Cache, config: KimiK3TextConfig) -> None:
+    """Raise unless this model can go on from the cache."""
     adopt_cache(cache, config)
     lengths = [getattr(layer, "length", None) for layer in getattr(cache, "layers", ())]
     if len(lengths) != config.num_hidden_layers or None in lengths:
         raise ValueError(f"Kimi-K3 needs a KimiK3Cache made for its own config, not this {type(cache).__name__}")
     if len(set(lengths)) > 1:
         raise ValueError("This cache is half updated, by a call that was interrupted. Start again from an empty one")
-    if lengths[0] and (rows := cached_rows(cache)) != batch:
+
+
+def cached_length(cache: Cache, config: KimiK3TextConfig, batch: int) -> int:
+    """The number of tokens in a cache, after checking that this model and batch can go on from it."""
+    check_cache(cache, config)
+    if (rows := cached_rows(cache)) not in (0, batch):
         raise ValueError(f"The cache holds {rows} rows and the input {batch}. See its batch_repeat_interleave")
     return cache.layers[0].length

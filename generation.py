@@ -8,7 +8,7 @@ from transformers import Cache, GenerationConfig, GenerationMixin
 from transformers.generation import GenerationMode
 from transformers.modeling_outputs import MoeModelOutputWithPast
 
-from .cache import NO_ROLLBACK, KimiK3Cache, adopt_cache, cached_rows
+from .cache import NO_ROLLBACK, KimiK3Cache, cached_rows, check_cache
 from .configuration_kimi_k3 import mend_token_ids
 
 # transformers renamed `past_key_values` between the versions that we support.
@@ -38,7 +38,7 @@ class KimiK3GenerationMixin(GenerationMixin):
         if cache is not None:
             if generation_config.use_cache is False:
                 raise ValueError("A cache was passed together with use_cache=False")
-            adopt_cache(cache, self.config.get_text_config())
+            check_cache(cache, self.config.get_text_config())
             model_kwargs[CACHE_KEY] = cache
             super()._prepare_cache_for_generation(generation_config, model_kwargs, mode, *args)
         elif generation_config.use_cache is not False:

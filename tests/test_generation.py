@@ -167,6 +167,8 @@ def test_a_cache_that_does_not_fit_is_refused(model):
         model(random_ids(2, 1), past_key_values=warm_cache(model, ids))
     with pytest.raises(ValueError, match="needs a KimiK3Cache"):
         model(ids, past_key_values=StaticCache(config=model.config, max_cache_len=9))
+    with pytest.raises(ValueError, match="needs a KimiK3Cache"):
+        greedy(model, ids, past_key_values=StaticCache(config=model.config, max_cache_len=20))
     with pytest.raises(ValueError, match="packed sequences"):
         model(ids, position_ids=torch.tensor([[0, 1, 2, 0, 1, 2]]), past_key_values=KimiK3Cache(model.config))
     with pytest.raises(ValueError, match="cache_implementation"):
