@@ -3,11 +3,21 @@
 transformers copies the remote files that it finds in import lines, and cannot follow a real import into a folder.
 These lines are for it:
 
+from .kernels/cpu_attention import *
+from .kernels/cpu_blocks import *
+from .kernels/cpu_digits import *
 from .kernels/cpu_formats import *
+from .kernels/cpu_kda import *
+from .kernels/cpu_latents import *
+from .kernels/cpu_launch import *
+from .kernels/cpu_math import *
 from .kernels/cpu_matmul import *
 from .kernels/cpu_ops import *
+from .kernels/cpu_routing import *
 from .kernels/cpu_rows import *
 from .kernels/cpu_runtime import *
+from .kernels/cpu_softmax import *
+from .kernels/cpu_tape import *
 from .kernels/cpu_tiles import *
 from .kernels/cpu_vectors import *
 """

@@ -1,6 +1,6 @@
 """What a sequence leaves behind: KDA's fixed-size state, and MLA's latents."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -8,8 +8,9 @@ from torch import Tensor
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, LinearAttentionLayer
 
 from .configuration_kimi_k3 import KDA, KimiK3TextConfig
+from .ops import Ops
 
-LEAST_GROWTH = 256
+LEAST_GROWTH, LONGEST_RESERVE = 256, 4096  # tokens
 NO_ROLLBACK = "KDA's state cannot be rolled back, so Kimi-K3 has no cropping, prompt lookup or assisted decoding"
 
 
@@ -26,6 +27,19 @@ class SharedOperations:
     """What both kinds of layer share: batch operations, from one method that maps their tensors, and no cropping."""
 
     is_croppable = False
+    is_changing = False  # from before a kernel writes to a state until its tokens are counted
+
+    def tensors(self) -> tuple[Tensor, ...]:
+        raise NotImplementedError
+
+    def fixed_shape(self, tensor: Tensor) -> tuple[int, ...]:
+        return tensor.shape
+
+    def layout(self) -> tuple[object, ...]:
+        """All that a kernel's launch depends on, but for addresses and lengths."""
+        return tuple(
+            (self.fixed_shape(x), x.dtype, x.is_cpu, x.is_contiguous(), x.requires_grad) for x in self.tensors()
+        )
 
     def map_tensors(self, change: Callable[[Tensor], Tensor]) -> None:
         raise NotImplementedError
@@ -45,7 +59,7 @@ class SharedOperations:
 
 
 class KDALayer(SharedOperations, LinearAttentionLayer):
-    """Each step replaces `state` and never writes into it, so a reference to an earlier one stays valid."""
+    """A step without gradients may write into `state`."""
 
     is_compileable = False
 
@@ -55,10 +69,14 @@ class KDALayer(SharedOperations, LinearAttentionLayer):
 
     def reset(self) -> None:
         self.state: KDAState | None = None
-        self.length, self.holds_beams = 0, False
+        self.length, self.holds_beams, self.is_changing = 0, False, False
 
-    def advance(self, state: KDAState, tokens: int) -> None:
-        self.state, self.length = state, self.length + tokens
+    def make_room(self, tokens: int) -> Sequence[Tensor]:
+        return self.tensors()
+
+    def advance(self, tokens: int) -> None:
+        self.length += tokens
+        self.is_changing = False
 
     def get_seq_length(self) -> int:
         return self.length
@@ -78,6 +96,7 @@ class LatentLayer(SharedOperations, DynamicLayer):
     """Latents `[batch, 1, tokens, channels]`, which serve as keys and as values, in a buffer that grows in steps."""
 
     supports_early_init = False
+    least_growth = LEAST_GROWTH
 
     def __init__(self) -> None:
         super().__init__()
@@ -87,31 +106,43 @@ class LatentLayer(SharedOperations, DynamicLayer):
         self.buffer: Tensor | None = None
         self.keys: Tensor | None = None
         self.values: Tensor | None = None
-        self.length, self.holds_beams, self.is_initialized = 0, False, False
+        self.length, self.holds_beams, self.is_initialized, self.is_changing = 0, False, False, False
 
-    def append(self, latents: Tensor) -> Tensor:
-        """Add the new tokens' latents, and return those of all tokens."""
-        end = self.length + latents.shape[2]
-        buffer = latents[:, :, :0] if self.buffer is None else self.buffer
+    def append(self, parts: Sequence[Tensor], ops: Ops) -> Tensor:
+        """Add tokens whose latents are these `[batch, tokens, ...]` side by side. Returns those of all tokens."""
+        batch, tokens, _ = parts[0].shape
+        if self.buffer is None:
+            self.buffer = parts[0].new_empty(batch, 1, 0, sum(part.shape[-1] for part in parts))
         if torch.is_grad_enabled():  # autograd may hold the old buffer
-            buffer = torch.cat([buffer[:, :, : self.length], latents], dim=2)
+            latents = torch.cat([self.buffer[:, 0, : self.length], torch.cat(list(parts), dim=-1)], dim=1)
+            self.buffer = latents.unsqueeze(1)
         else:
-            locked = buffer.is_inference() and not torch.is_inference_mode_enabled()
-            if end > buffer.shape[2] or locked:
-                old, capacity = buffer, end + max(LEAST_GROWTH, end // 4)
-                buffer = latents.new_empty(len(latents), 1, capacity, latents.shape[3])
-                buffer[:, :, : self.length] = old[:, :, : self.length]
-            buffer[:, :, self.length : end] = latents
-        return self._hold(buffer, end)
-
-    def _hold(self, buffer: Tensor, length: int) -> Tensor:
-        latents = buffer[:, :, :length]
-        self.buffer, self.length, self.is_initialized = buffer, length, True
-        self.keys = self.values = latents
+            (latents,) = self.make_room(tokens)
+            ops.write_last(latents, parts)
+        self.advance(tokens)
         return latents
 
+    def make_room(self, tokens: int) -> Sequence[Tensor]:
+        """The latents `[batch, tokens, channels]`, with this many more positions that are not written yet."""
+        assert self.buffer is not None
+        old, end = self.buffer, self.length + tokens
+        if end > old.shape[2] or (old.is_inference() and not torch.is_inference_mode_enabled()):
+            grown = old.new_empty(len(old), 1, end + max(self.least_growth, end // 4), old.shape[3])
+            grown[:, :, : self.length] = old[:, :, : self.length]
+            self.buffer = grown
+        return [self.buffer[:, 0, :end]]
+
+    def advance(self, tokens: int) -> None:
+        assert self.buffer is not None
+        self.keys = self.values = self.buffer[:, :, : self.length + tokens]
+        self.length, self.is_initialized = self.length + tokens, True
+        self.is_changing = False
+
+    def fixed_shape(self, tensor: Tensor) -> tuple[int, ...]:
+        return tensor.shape[::3]
+
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        latents = self.append(key_states)
+        latents = self.append([key_states[:, 0]], Ops()).unsqueeze(1)
         return latents, latents
 
     def get_seq_length(self) -> int:
@@ -122,7 +153,8 @@ class LatentLayer(SharedOperations, DynamicLayer):
 
     def map_tensors(self, change: Callable[[Tensor], Tensor]) -> None:
         if self.buffer is not None:
-            self._hold(change(self.buffer), self.length)
+            self.buffer = change(self.buffer)
+            self.advance(0)
 
 
 class KimiK3Cache(Cache):
@@ -138,6 +170,13 @@ class KimiK3Cache(Cache):
     @property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for layer in self.layers for tensor in layer.tensors())
+
+
+def reserve(cache: Cache, tokens: int) -> None:
+    """Let the latents' next growth leave room for a reply of this length, so that decoding does not move them."""
+    for layer in cache.layers:
+        if isinstance(layer, LatentLayer):
+            layer.least_growth = max(LEAST_GROWTH, min(tokens, LONGEST_RESERVE))
 
 
 def adopt_cache(cache: Cache, config: KimiK3TextConfig) -> None:
@@ -158,7 +197,7 @@ def check_cache(cache: Cache, config: KimiK3TextConfig) -> None:
     lengths = [getattr(layer, "length", None) for layer in getattr(cache, "layers", ())]
     if len(lengths) != config.num_hidden_layers or None in lengths:
         raise ValueError(f"Kimi-K3 needs a KimiK3Cache made for its own config, not this {type(cache).__name__}")
-    if len(set(lengths)) > 1:
+    if len(set(lengths)) > 1 or any(layer.is_changing for layer in cache.layers):
         raise ValueError("This cache is half updated, by a call that was interrupted. Start again from an empty one")
 
 

@@ -25,6 +25,7 @@ DTYPES = {
     "I32": torch.int32,
     "I64": torch.int64,
 }
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 HEADER_LIMIT = 100_000_000  # the format's own
 # A private mapping counts against the system's memory, and each mapping holds a file descriptor.
 LARGEST_PRIVATE_MAP, SMALLEST_PRIVATE_MAP = 2 << 30, 1 << 20
@@ -98,19 +99,32 @@ def check_layout(path: str, entries: Mapping[str, Entry], start: int, size: int)
         raise CheckpointError(f"{path} is cut short: it has {size:,} bytes, and its header needs {end:,}")
 
 
-def map_bytes(path: str, start: int, end: int, access: int) -> memoryview:
+def map_bytes(name: str, path: str, start: int, end: int, access: int) -> memoryview:
+    """`name` is a tensor that lies there, for the error."""
     offset = start - start % mmap.ALLOCATIONGRANULARITY
     try:
         with open(path, "rb") as file:
             return memoryview(mmap.mmap(file.fileno(), end - offset, access=access, offset=offset))[start - offset :]
     except OSError as error:
-        raise OSError(error.errno, f"Cannot map {path}: {error.strerror}") from error
+        raise OSError(error.errno, f"Cannot map {name} in {path}: {error.strerror}") from error
 
 
-def map_read_only(path: str) -> Tensor:
-    """A whole file as bytes. This takes no memory of the process's own, and a write to it would end the process."""
-    with warnings.catch_warnings(action="ignore", category=UserWarning):  # torch has no read-only tensors
-        return torch.frombuffer(map_bytes(path, 0, os.path.getsize(path), mmap.ACCESS_READ), dtype=torch.uint8)
+class ReadOnlyFiles:
+    """Shards as bytes, each mapped once. They take no memory of the process's own, and a write would end it."""
+
+    def __init__(self) -> None:
+        self.mapped: dict[str, Tensor] = {}
+
+    def whole(self, name: str, path: str) -> Tensor:
+        if path not in self.mapped:
+            view = map_bytes(name, path, 0, os.path.getsize(path), mmap.ACCESS_READ)
+            with warnings.catch_warnings(action="ignore", category=UserWarning):  # torch has no read-only tensors
+                self.mapped[path] = torch.frombuffer(view, dtype=torch.uint8)
+        return self.mapped[path]
+
+    def rows(self, name: str, entry: Entry) -> Tensor:
+        """One tensor as `[rows, bytes]`."""
+        return self.whole(name, entry.path)[entry.start : entry.end].view(entry.shape[0], -1)
 
 
 def map_writable(entries: Mapping[str, Entry]) -> dict[str, Tensor]:
@@ -118,7 +132,7 @@ def map_writable(entries: Mapping[str, Entry]) -> dict[str, Tensor]:
     tensors = {}
     for run in adjacent_runs(entries):
         first, last = entries[run[0]], entries[run[-1]]
-        view = map_bytes(first.path, first.start, last.end, mmap.ACCESS_COPY)
+        view = map_bytes(run[0], first.path, first.start, last.end, mmap.ACCESS_COPY)
         for name in run:
             entry = entries[name]
             dtype, data = DTYPES[entry.dtype], view[entry.start - first.start : entry.end - first.start]

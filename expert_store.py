@@ -1,37 +1,31 @@
 """A layer's routed experts, as trainable float modules or as frozen MXFP4 bytes."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections import ChainMap
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .configuration_kimi_k3 import KimiK3TextConfig
-from .formats import MatrixBank, PackedMatrix, packed_shapes
-from .layers import OpsModule, projection
+from .formats import MXFP4, FloatBank, MatrixBank, PackedMatrix, Specs
+from .layers import OpsModule, changed_tensors, is_plain, matrix_of, projection
+from .ops_reference import runs
 
-# Rows that go through the experts together, which bounds the memory that a long prompt takes.
-WAVE_ROWS = 1024
-
-
-class Wave(NamedTuple):
-    """Some experts, and how many rows in a run each of them takes."""
-
-    ids: list[int]
-    counts: list[int]
+# Input values that go through the experts together, which bounds the memory that a long prompt takes.
+WAVE_VALUES = 1 << 22
 
 
-def plan_waves(ids: Sequence[int], counts: Sequence[int]) -> Iterator[Wave]:
-    wave, rows = Wave([], []), 0
-    for expert, count in zip(ids, counts, strict=True):
-        if rows and rows + count > WAVE_ROWS:
-            yield wave
-            wave, rows = Wave([], []), 0
-        wave.ids.append(expert)
-        wave.counts.append(count)
-        rows += count
-    if rows:
-        yield wave
+def plan_waves(ids: Tensor, width: int) -> Iterator[slice]:
+    """Cut the sorted choices between experts. The ids are read only if one wave cannot take them all."""
+    start, end, rows = 0, 0, WAVE_VALUES // width
+    for count in ids.unique_consecutive(return_counts=True)[1].tolist() if len(ids) > rows else [len(ids)]:
+        if start < end and end + count - start > rows:
+            yield slice(start, end)
+            start = end
+        end += count
+    if start < end:
+        yield slice(start, end)
 
 
 def matrix_shapes(config: KimiK3TextConfig) -> dict[str, tuple[int, int]]:
@@ -40,7 +34,7 @@ def matrix_shapes(config: KimiK3TextConfig) -> dict[str, tuple[int, int]]:
     return {"w1": (width, latent), "w2": (latent, width), "w3": (width, latent)}
 
 
-class FloatExperts(nn.ModuleList):
+class FloatExperts(OpsModule, nn.ModuleList):
     def __init__(self, config: KimiK3TextConfig) -> None:
         shapes = matrix_shapes(config)
         super().__init__(
@@ -48,9 +42,14 @@ class FloatExperts(nn.ModuleList):
             for _ in range(config.num_experts or 0)
         )
 
-    def forward(self, matrix: str, rows: Tensor, wave: Wave) -> Tensor:
-        runs = zip(wave.ids, rows.split(wave.counts), strict=True)
-        return torch.cat([self.get_submodule(f"{expert}.{matrix}")(run) for expert, run in runs])
+    def forward(self, matrix: str, x: Tensor, ids: Tensor, sources: Tensor | None = None) -> Tensor:
+        """The op `grouped_linear`, on the matrices "w1", "w2" or "w3"."""
+        linears = [expert[matrix] for expert in self]  # type: ignore[index]
+        if self.ops.takes_kernel(x) and all(map(is_plain, linears)):
+            bank = FloatBank.of(list(map(matrix_of, linears)))
+            if bank is not None and self.ops.takes_kernel(*bank.weights):
+                return self.ops.grouped_linear(x, bank, ids, sources)
+        return torch.cat([linears[expert](rows) for expert, rows in runs(x, ids, sources)])
 
 
 class PackedExperts(OpsModule):
@@ -70,49 +69,32 @@ class PackedExperts(OpsModule):
             weights = (experts.get_parameter(f"{expert}.{matrix}.weight") for expert in range(self.count))
             self.banks[matrix] = MatrixBank.of([PackedMatrix.quantize(weight) for weight in weights])
 
-    def forward(self, matrix: str, rows: Tensor, wave: Wave) -> Tensor:
+    def forward(self, matrix: str, x: Tensor, ids: Tensor, sources: Tensor | None = None) -> Tensor:
         if not self.banks:
             raise RuntimeError("These experts are MXFP4 and have no weights yet: load the model with from_pretrained")
-        return self.ops.grouped_linear(rows, self.banks[matrix], wave.ids, wave.counts)
+        return self.ops.grouped_linear(x, self.banks[matrix], ids, sources)
 
-    def tensor_shapes(self, prefix: str, matrix: str) -> dict[str, tuple[int, int]]:
-        """The name and shape of each tensor of one bank, in the bank's order."""
-        parts = packed_shapes(*self.shapes[matrix]).items()
-        return {f"{prefix}{expert}.{matrix}.{part}": shape for expert in range(self.count) for part, shape in parts}
+    def tensor_specs(self, prefix: str, matrix: str) -> Specs:
+        """Each tensor of one bank, in the bank's order."""
+        parts = MXFP4.tensors(*self.shapes[matrix]).items()
+        return {f"{prefix}{expert}.{matrix}.{part}": spec for expert in range(self.count) for part, spec in parts}
 
     def extra_repr(self) -> str:
         return f"{self.count} x MXFP4 {self.shapes}"
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         for matrix, bank in self.banks.items():
-            parts = (part for expert in range(self.count) for part in bank[expert])
-            destination.update(zip(self.tensor_shapes(prefix, matrix), parts, strict=True))
+            parts = (part for expert in range(self.count) for part in bank[expert][1:])
+            destination.update(zip(self.tensor_specs(prefix, matrix), parts, strict=True))
 
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Tensor],
-        prefix: str,
-        local_metadata: dict[str, Any],
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *report: Any) -> None:
         held: dict[str, Tensor] = {}
         self._save_to_state_dict(held, prefix, False)
-        given = {name: tensor for name, tensor in state_dict.items() if name.startswith(prefix)}
-        for matrix in self.shapes:
-            shapes = self.tensor_shapes(prefix, matrix)
-            missing_keys += [name for name in shapes if name not in given]
-            changed = {}
-            for name in shapes.keys() & given.keys():
-                tensor = given.pop(name)
-                if tensor.dtype != torch.uint8 or tensor.shape != shapes[name]:
-                    error_msgs.append(f"{name} must be uint8 of the shape {list(shapes[name])}")
-                elif name not in held or not torch.equal(tensor.cpu(), held[name]):  # equal ones stay mapped
-                    changed[name] = tensor.to("cpu", copy=True)
-            held |= changed
-            if changed and shapes.keys() <= held.keys():
-                parts = [held[name] for name in shapes]
-                self.banks[matrix] = MatrixBank.of([*map(PackedMatrix, parts[::2], parts[1::2])])
-        unexpected_keys += given
+        specs = {matrix: self.tensor_specs(prefix, matrix) for matrix in self.shapes}
+        changed = changed_tensors(state_dict, prefix, ChainMap(*specs.values()), held, *report)
+        held |= changed
+        for matrix, names in specs.items():
+            if changed.keys() & names.keys() and names.keys() <= held.keys():
+                parts = [held[name] for name in names]
+                pairs = zip(parts[::2], parts[1::2], strict=True)
+                self.banks[matrix] = MatrixBank.of([PackedMatrix(MXFP4, *pair) for pair in pairs])

@@ -1,18 +1,68 @@
-"""MXFP4: sixteen four-bit codes, and one power of two for each 32 columns."""
+"""The packed formats: MXFP4, and the int8 and int4-g64 of prepared containers. A low nibble is an even column."""
 
-from collections.abc import Sequence
+from array import array
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-BLOCK = 32
 MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 CODES = torch.tensor([*MAGNITUDES, *(-value for value in MAGNITUDES)], dtype=torch.float32, device="cpu")
 SCALES = torch.tensor([*(2.0 ** (byte - 127) for byte in range(255)), torch.nan], dtype=torch.float32, device="cpu")
-# The two values of each byte, the low nibble first.
-PAIRS = torch.stack([CODES.repeat(16), CODES.repeat_interleave(16)], dim=1)
+Specs = dict[str, tuple[torch.dtype, tuple[int, ...]]]  # the dtype and shape of tensors, by name
+LEAST_SCALE = 1e-20
+SLAB = 1 << 22  # values that are decoded or encoded at a time
+
+
+class Format(NamedTuple):
+    """Four-bit codes stand for `values`, and eight-bit codes for themselves."""
+
+    name: str
+    suffixes: tuple[str, str]  # of the tensors of codes and of scales
+    scale_dtype: torch.dtype
+    group: int  # the columns that share a scale, or 0 for a whole row
+    values: Tensor | None
+    encode: Callable[[Tensor], tuple[Tensor, Tensor]]  # `[rows, groups, group]` to a code each, and scales
+
+    def fits(self, columns: int) -> bool:
+        return columns % (self.group or 1) == 0
+
+    def tensors(self, rows: int, columns: int) -> Specs:
+        """What holds a matrix, by the ends of the names."""
+        if not self.fits(columns):
+            raise ValueError(
+                f"{self.name} needs a multiple of {self.group} columns, and a {rows} x {columns} matrix has not"
+            )
+        codes = (rows, columns if self.values is None else columns // 2)
+        scales = (rows, columns // self.group) if self.group else (rows,)
+        return {self.suffixes[0]: (torch.uint8, codes), self.suffixes[1]: (self.scale_dtype, scales)}
+
+    def __reduce__(self) -> str:
+        return self.name.split("-")[0].upper()  # copies and pickles stay the one object
+
+
+def encode_mxfp4(blocks: Tensor) -> tuple[Tensor, Tensor]:
+    largest = blocks.abs().amax(-1)
+    half_mantissa, exponent = torch.frexp(largest)
+    scale = (exponent + (half_mantissa >= 0.875) + 124).masked_fill(largest == 0, 0).clamp(0, 254)
+    magnitude = blocks.abs() / SCALES[scale].unsqueeze(-1)
+    midpoints = (CODES[:7] + CODES[1:8]) / 2
+    below, above = (torch.bucketize(magnitude, midpoints, right=right) for right in (False, True))
+    return torch.where(below % 2 == 0, below, above) + 8 * blocks.signbit(), scale
+
+
+def encode_integers(blocks: Tensor, largest: int, zero: int) -> tuple[Tensor, Tensor]:
+    scale = (blocks.abs().amax(-1, keepdim=True) / largest).clamp(min=LEAST_SCALE)
+    return (blocks / scale).round_().to(torch.int8).add_(zero).view(torch.uint8), scale.squeeze(-1)
+
+
+PREPARED = ("weight", "weight.qs")
+INT4_VALUES = torch.arange(-8, 8, dtype=torch.float32, device="cpu")
+MXFP4 = Format("MXFP4", ("weight_packed", "weight_scale"), torch.uint8, 32, CODES, encode_mxfp4)
+INT8 = Format("int8", PREPARED, torch.float32, 0, None, lambda blocks: encode_integers(blocks, 127, 0))
+INT4 = Format("int4-g64", PREPARED, torch.float32, 64, INT4_VALUES, lambda blocks: encode_integers(blocks, 7, 8))
 
 MXFP4_DESCRIPTION = {
     "quant_method": "compressed-tensors",
@@ -25,7 +75,7 @@ MXFP4_DESCRIPTION = {
                 "type": "float",
                 "num_bits": 4,
                 "strategy": "group",
-                "group_size": BLOCK,
+                "group_size": MXFP4.group,
                 "symmetric": True,
                 "scale_dtype": "torch.uint8",
             },
@@ -34,74 +84,132 @@ MXFP4_DESCRIPTION = {
 }
 
 
-def packed_shapes(rows: int, columns: int) -> dict[str, tuple[int, int]]:
-    """The tensors that hold a matrix, by the ends of their names."""
-    if columns % BLOCK:
-        raise ValueError(f"MXFP4 needs a multiple of {BLOCK} columns, and a {rows} x {columns} matrix has not")
-    return {"weight_packed": (rows, columns // 2), "weight_scale": (rows, columns // BLOCK)}
+def as_bytes(tensor: Tensor) -> Tensor:
+    return tensor.reshape(len(tensor), -1).contiguous().view(torch.uint8)
+
+
+def cpu_address(tensor: Tensor) -> int:
+    if not tensor.is_cpu:
+        raise ValueError(f"The input is on the CPU, and the weights are on {tensor.device}")
+    return tensor.data_ptr()
 
 
 class PackedMatrix(NamedTuple):
-    weight_packed: Tensor
-    weight_scale: Tensor
+    """Both tensors are contiguous `[rows, bytes]`, so that float32 scales may lie at any offset of a file."""
+
+    format: Format
+    codes: Tensor
+    scales: Tensor
 
     @classmethod
-    def quantize(cls, weight: Tensor) -> "PackedMatrix":
-        rows, groups = packed_shapes(*weight.shape)["weight_scale"]
-        if not weight.isfinite().all():
-            raise ValueError("A matrix that holds NaN or infinity cannot be packed as MXFP4")
-        blocks = weight.detach().to("cpu", torch.float32).view(rows, groups, BLOCK)
-        largest = blocks.abs().amax(-1)
-        half_mantissa, exponent = torch.frexp(largest)
-        scale = (exponent + (half_mantissa >= 0.875) + 124).masked_fill(largest == 0, 0).clamp(0, 254)
-        magnitude = blocks.abs() / SCALES[scale].unsqueeze(-1)
-        midpoints = (CODES[:7] + CODES[1:8]) / 2
-        below, above = (torch.bucketize(magnitude, midpoints, right=right) for right in (False, True))
-        codes = (torch.where(below % 2 == 0, below, above) + 8 * blocks.signbit()).view(rows, -1)
-        return cls((codes[:, ::2] + 16 * codes[:, 1::2]).to(torch.uint8), scale.to(torch.uint8))
+    def quantize(cls, weight: Tensor, format: Format = MXFP4) -> "PackedMatrix":
+        format.tensors(*weight.shape)
+        wide = weight.detach().to("cpu", torch.float32)
+        if not wide.isfinite().all():
+            raise ValueError(f"A matrix that holds NaN or infinity cannot be packed as {format.name}")
+        codes, scales = format.encode(wide.unflatten(1, (-1, format.group or wide.shape[1])))
+        codes = codes.to(torch.uint8).flatten(1)
+        codes = codes if format.values is None else codes[:, ::2] + 16 * codes[:, 1::2]
+        return cls(format, codes.contiguous(), as_bytes(scales.to(format.scale_dtype)))
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        rows, width = self.codes.shape
+        return rows, width if self.format.values is None else 2 * width
+
+    @property
+    def nbytes(self) -> int:
+        return self.codes.nbytes + self.scales.nbytes
+
+    def to(self, device: torch.device) -> "PackedMatrix":
+        return PackedMatrix(self.format, self.codes.to(device), self.scales.to(device))
+
+    def addresses(self) -> tuple[int, int]:
+        return cpu_address(self.codes), cpu_address(self.scales)
+
+    def stored(self) -> dict[str, Tensor]:
+        """The tensors as a checkpoint has them. Float32 scales are copied, since torch needs them aligned."""
+        _, (dtype, shape) = self.format.tensors(*self.shape).values()
+        scales = self.scales if dtype == torch.uint8 else self.scales.clone().view(dtype).view(shape)
+        return dict(zip(self.format.suffixes, (self.codes, scales), strict=True))
+
+    def slabs(self) -> Iterator["PackedMatrix"]:
+        height = max(1, SLAB // self.shape[1])
+        for codes, scales in zip(self.codes.split(height), self.scales.split(height), strict=True):
+            yield PackedMatrix(self.format, codes, scales)
 
     def decode(self, device: torch.device | str = "cpu") -> Tensor:
-        """The exact values, in float32."""
-        packed, scale = self.weight_packed.to(device), self.weight_scale.to(device)
-        pairs = PAIRS.to(device).view(torch.int64).flatten().index_select(0, packed.flatten().int())
-        blocks = pairs.view(torch.float32).view(*scale.shape, BLOCK)
-        return blocks.mul_(SCALES.to(device)[scale.int()].unsqueeze(-1)).flatten(1)
+        """The values, in float32."""
+        codes, scales = (tensor.to(device) for tensor in self.stored().values())
+        if (table := self.format.values) is None:
+            values = codes.view(torch.int8).float()
+        else:
+            pairs = torch.stack([table.repeat(16), table.repeat_interleave(16)], dim=1).to(device)
+            values = pairs.view(torch.int64).flatten().index_select(0, codes.flatten().int()).view(torch.float32)
+        scales = SCALES.to(device)[scales.int()] if scales.dtype == torch.uint8 else scales
+        return values.view(scales.numel(), -1).mul_(scales.view(-1, 1)).view(self.shape)
+
+    def __deepcopy__(self, memo: dict[int, object]) -> "PackedMatrix":
+        return self  # nothing writes to it, and a copy would pull mapped files into memory
 
 
 class MatrixBank:
-    """Packed matrices of one shape that lie anywhere in a few byte buffers, with no object for each.
+    """MXFP4 matrices of one shape that lie anywhere in a few byte buffers, with no object for each.
 
     `places[matrix, part]` is a buffer's index and an offset in it, for the codes and then the scales.
     """
 
+    form = MXFP4.name
+
     def __init__(self, shape: tuple[int, int], buffers: Sequence[Tensor], places: np.ndarray) -> None:
         self.shape, self.buffers, self.places = shape, buffers, places
+        self.known_addresses: tuple[list[int], array] = [], array("q")
 
     @classmethod
     def of(cls, matrices: Sequence[PackedMatrix]) -> "MatrixBank":
-        rows, groups = matrices[0].weight_scale.shape
-        buffers = [part.contiguous().view(-1) for matrix in matrices for part in matrix]
+        buffers = [part.contiguous().view(-1) for matrix in matrices for part in (matrix.codes, matrix.scales)]
         places = np.zeros((len(matrices), 2, 2), dtype=np.int64)
         places[..., 0] = np.arange(len(buffers)).reshape(-1, 2)
-        return cls((rows, groups * BLOCK), buffers, places)
+        return cls(matrices[0].shape, buffers, places)
 
     @property
     def nbytes(self) -> int:
-        return len(self) * sum(rows * width for rows, width in packed_shapes(*self.shape).values())
+        return len(self) * self[0].nbytes
 
-    def addresses(self, ids: Sequence[int]) -> np.ndarray:
-        """Of these matrices' codes and scales, for now: torch moves a buffer that is shared with another process."""
-        places = self.places.take(ids, axis=0)
-        return np.array([buffer.data_ptr() for buffer in self.buffers]).take(places[..., 0]) + places[..., 1]
+    def addresses(self) -> array:
+        """Of each matrix's codes and scales, for now: torch moves a buffer that is shared with another process."""
+        starts = list(map(cpu_address, self.buffers))
+        if starts != self.known_addresses[0]:
+            table = np.array(starts, dtype=np.int64).take(self.places[..., 0]) + self.places[..., 1]
+            self.known_addresses = starts, array("q", table.tobytes())
+        return self.known_addresses[1]
 
     def __len__(self) -> int:
         return len(self.places)
 
     def __getitem__(self, index: int) -> PackedMatrix:
-        parts = zip(self.places[index].tolist(), packed_shapes(*self.shape).values(), strict=True)
-        return PackedMatrix(
-            *(self.buffers[buffer][at : at + rows * width].view(rows, width) for (buffer, at), (rows, width) in parts)
-        )
+        parts = zip(self.places[index].tolist(), MXFP4.tensors(*self.shape).values(), strict=True)
+        views = (self.buffers[buffer][at:][: shape[0] * shape[1]].view(shape) for (buffer, at), (_, shape) in parts)
+        return PackedMatrix(MXFP4, *views)
 
     def __deepcopy__(self, memo: dict[int, object]) -> "MatrixBank":
-        return self  # nothing writes to a bank, and a copy would pull mapped files into memory
+        return self  # as for a PackedMatrix
+
+
+class FloatBank:
+    """Contiguous float matrices of one shape and dtype, for the kernels that take a `MatrixBank`."""
+
+    def __init__(self, weights: Sequence[Tensor]) -> None:
+        self.weights, self.shape, self.form = weights, weights[0].shape, weights[0].dtype
+
+    @classmethod
+    def of(cls, matrices: Sequence[Tensor | PackedMatrix]) -> "FloatBank | None":
+        weights = [x for x in matrices if isinstance(x, Tensor) and x.is_contiguous()]
+        alike = len(weights) == len(matrices) and len({(x.shape, x.dtype) for x in weights}) == 1
+        return cls(weights) if alike else None
+
+    def addresses(self) -> array:
+        return array("q", [address for weight in self.weights for address in (cpu_address(weight), 0)])
+
+    def __len__(self) -> int:
+        return len(self.weights)

@@ -8,7 +8,7 @@ from transformers import Cache, GenerationConfig, GenerationMixin
 from transformers.generation import GenerationMode
 from transformers.modeling_outputs import MoeModelOutputWithPast
 
-from .cache import NO_ROLLBACK, KimiK3Cache, cached_rows, check_cache
+from .cache import NO_ROLLBACK, KimiK3Cache, cached_rows, check_cache, reserve
 from .configuration_kimi_k3 import mend_token_ids
 
 # transformers renamed `past_key_values` between the versions that we support.
@@ -65,6 +65,8 @@ class KimiK3GenerationMixin(GenerationMixin):
                 "Pass the tokens that the cache holds, followed by at least one more"
             )
         match_rows(cache, generation_config, len(prompt))
+        if (generation_config.num_beams or 1) == 1:  # each step of a search copies all that is reserved
+            reserve(cache, generation_config.max_length - input_ids.shape[1])
         size, positions = generation_config.prefill_chunk_size or new, model_kwargs.get("position_ids")
         for start in range(-new, 0, size):
             span = slice(start, start + size if start + size < 0 else None)

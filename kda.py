@@ -48,40 +48,30 @@ class KimiDeltaAttention(OpsModule):
 
     def forward(self, x: Tensor, sequences: Sequences, memory: KDALayer | None = None) -> Tensor:
         state = (memory and memory.state) or self.empty_state(x)
+        if memory is not None:
+            memory.is_changing = True
         heads = (*x.shape[:2], self.num_heads, self.head_dim)
         q, q_history = self.q_conv1d(self.q_proj(x), state.q_history, sequences)
         k, k_history = self.k_conv1d(self.k_proj(x), state.k_history, sequences)
         v, v_history = self.v_conv1d(self.v_proj(x), state.v_history, sequences)
         q, k = self.with_length(q.view(heads), self.head_dim**-0.5), self.with_length(k.view(heads), 1.0)
-        output, recurrent = self.ops.delta_rule(q, k, v.view(heads), *self.gates(x, sequences), state.recurrent)
+        gate_inputs = (self.f_b_proj(self.f_a_proj(x)), self.b_proj(x), self.dt_bias, self.A_log, self.gate_lower_bound)
+        decay, beta = self.ops.delta_gates(*gate_inputs, sequences.real, sequences.starts)
+        output, recurrent = self.ops.delta_rule(q, k, v.view(heads), decay, beta, state.recurrent)
         if memory is not None:
-            memory.advance(KDAState(q_history, k_history, v_history, recurrent), x.shape[1])
+            memory.state = KDAState(q_history, k_history, v_history, recurrent)
+            memory.advance(x.shape[1])
         gate = self.g_proj(x) if self.full_rank_gate else self.g_b_proj(self.g_a_proj(x))
-        return self.o_proj((self.o_norm(output).flatten(2) * gate.float().sigmoid()).to(x.dtype))
+        return self.o_proj(self.ops.sigmoid_gate(self.o_norm(output).flatten(2), gate))
 
     def with_length(self, x: Tensor, length: float) -> Tensor:
         """Scale each head to this Euclidean length, which is an RMS norm with other constants."""
-        weight = x.new_full((self.head_dim,), length * self.head_dim**-0.5)
-        return self.ops.rms_norm(x, weight, L2_EPS / self.head_dim)
-
-    def gates(self, x: Tensor, sequences: Sequences) -> tuple[Tensor, Tensor]:
-        """Each channel's decay and each head's step size, set to skip padding and to forget at each start."""
-        z = (self.f_b_proj(self.f_a_proj(x)).float() + self.dt_bias.float()).unflatten(-1, (self.num_heads, -1))
-        rate = self.A_log.float().exp().unsqueeze(-1)
-        bound = self.gate_lower_bound
-        decay = (-rate * F.softplus(z) if bound is None else bound * torch.sigmoid(rate * z)).exp()
-        beta = self.b_proj(x).float().sigmoid()
-        if sequences.real is not None:
-            decay = decay.where(sequences.real[..., None, None], 1.0)
-            beta = beta.where(sequences.real[..., None], 0.0)
-        if sequences.starts is not None:
-            decay = decay.masked_fill(sequences.starts[..., None, None], 0.0)
-        return decay, beta
+        return self.ops.rms_norm(x, length * self.head_dim**-0.5, L2_EPS / self.head_dim)
 
     def empty_state(self, x: Tensor) -> KDAState:
-        history = x.new_zeros(len(x), self.taps - 1, self.num_heads * self.head_dim, dtype=torch.float32)
-        recurrent = history.new_zeros(len(x), self.num_heads, self.head_dim, self.head_dim)
-        return KDAState(history, history, history, recurrent)
+        history = (len(x), self.taps - 1, self.num_heads * self.head_dim)
+        shapes = (history, history, history, (len(x), self.num_heads, self.head_dim, self.head_dim))
+        return KDAState(*(x.new_zeros(shape, dtype=torch.float32) for shape in shapes))
 
     def unpadded_A_log(self, stored: Tensor, name: str) -> Tensor:
         """One value a head. The released files append zeros, and other writers store `[1, 1, heads, 1]`."""

@@ -1,12 +1,13 @@
 """The small modules that the rest is built from."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .configuration_kimi_k3 import KimiK3TextConfig
-from .formats import MatrixBank, PackedMatrix, packed_shapes
+from .formats import Format, PackedMatrix, Specs, as_bytes
 from .ops import Ops
 from .ops_reference import blend
 
@@ -24,23 +25,58 @@ class Linear(OpsModule, nn.Linear):
 
 
 class PackedLinear(OpsModule, nn.Linear):
-    """A frozen MXFP4 projection. Its `weight` is empty, and only tells PEFT the device and the dtype."""
+    """A frozen MXFP4, int8 or int4 projection. Its `weight` is empty, and only tells PEFT the device and the dtype.
 
-    weight_packed: Tensor
-    weight_scale: Tensor
+    The matrix is no buffer, since whatever writes to buffers would end the process on a read-only mapping.
+    """
 
-    def __init__(self, in_features: int, out_features: int, dtype: torch.dtype) -> None:
+    def __init__(self, in_features: int, out_features: int, format: Format, dtype: torch.dtype) -> None:
         nn.Module.__init__(self)
-        self.in_features, self.out_features = in_features, out_features
+        self.in_features, self.out_features, self.format = in_features, out_features, format
+        self.matrix: PackedMatrix | None = None
         self.register_parameter("bias", None)
         self.register_buffer("weight", torch.empty(0, dtype=dtype), persistent=False)
-        for name, shape in packed_shapes(out_features, in_features).items():
-            self.register_buffer(name, torch.empty(shape, dtype=torch.uint8))
 
     def forward(self, x: Tensor) -> Tensor:
-        rows = x.reshape(-1, x.shape[-1])
-        bank = MatrixBank.of([PackedMatrix(self.weight_packed, self.weight_scale)])
-        return self.ops.grouped_linear(rows, bank, [0], [len(rows)]).view(*x.shape[:-1], self.out_features)
+        return self.ops.linear(x, matrix_of(self))
+
+    def hold(self, codes: Tensor, scales: Tensor) -> None:
+        self.matrix = PackedMatrix(self.format, as_bytes(codes), as_bytes(scales))
+
+    def tensor_specs(self, prefix: str) -> Specs:
+        return {prefix + name: spec for name, spec in self.format.tensors(self.out_features, self.in_features).items()}
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, {self.format.name}"
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        if self.matrix is not None:
+            destination.update({prefix + name: tensor for name, tensor in self.matrix.stored().items()})
+
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *report: Any) -> None:
+        held, specs = self.state_dict(prefix=prefix), self.tensor_specs(prefix)
+        changed = changed_tensors(state_dict, prefix, specs, held, *report)
+        if changed and len(parts := [(held | changed)[name] for name in specs if name in held | changed]) == 2:
+            self.hold(*parts)
+
+
+def changed_tensors(
+    state_dict: Mapping[str, Tensor], prefix: str, specs: Mapping[str, Any], held: Mapping[str, Tensor], *report: Any
+) -> dict[str, Tensor]:
+    """Copies of the packed tensors that differ from those held, so that equal ones stay mapped.
+
+    `report` is the rest of `_load_from_state_dict`'s arguments.
+    """
+    changed, (_, _, missing, unexpected, errors) = {}, report
+    unexpected += [name for name in state_dict if name.startswith(prefix) and name not in specs]
+    for name, (dtype, shape) in specs.items():
+        if (tensor := state_dict.get(name)) is None:
+            missing.append(name)
+        elif tensor.dtype != dtype or tensor.shape != shape:
+            errors.append(f"{name} must be {str(dtype).removeprefix('torch.')} of the shape {list(shape)}")
+        elif name not in held or not torch.equal(tensor.cpu(), held[name].cpu()):
+            changed[name] = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
+    return changed
 
 
 def projection(in_features: int, out_features: int) -> nn.Linear:
@@ -63,8 +99,19 @@ def is_hooked(module: nn.Module) -> bool:
 
 
 def is_plain(module: nn.Module) -> bool:
-    """Whether reading `module.weight` does all that calling it would: it is not wrapped, replaced or hooked."""
-    return type(module) in (Linear, nn.Linear, RMSNorm) and not is_hooked(module)
+    """Whether reading its weight does all that calling it would: it is not wrapped, replaced or hooked."""
+    is_bare = type(module) in (Linear, PackedLinear, nn.Linear, RMSNorm) and module._parameters.get("bias") is None
+    return is_bare and not is_hooked(module)
+
+
+def matrix_of(linear: nn.Linear) -> Tensor | PackedMatrix:
+    if not isinstance(linear, PackedLinear):
+        return linear.weight
+    if linear.matrix is None:
+        raise RuntimeError(f"This {linear.format.name} projection has no weights: load the model with from_pretrained")
+    if linear.matrix.codes.device != linear.weight.device:  # the empty weight goes where the module is moved
+        linear.matrix = linear.matrix.to(linear.weight.device)
+    return linear.matrix
 
 
 class RMSNorm(OpsModule):
@@ -115,6 +162,6 @@ def residual_scorer(config: KimiK3TextConfig) -> tuple[RMSNorm | None, nn.Linear
 def attend_to_residuals(candidates: Sequence[Tensor], norm: RMSNorm | None, query: nn.Linear | None) -> Tensor:
     if norm is None or query is None:
         return candidates[-1]
-    if is_plain(norm) and is_plain(query):
-        return norm.ops.mix_residuals(candidates, norm.weight, query.weight[0], norm.eps)
+    if is_plain(norm) and is_plain(query) and not isinstance(query, PackedLinear):
+        return norm.ops.mix_residuals(candidates, norm.weight, query.weight, norm.eps)
     return blend(candidates, [query(norm(candidate)) for candidate in candidates])

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .checkpoint import DTYPES, CheckpointError, Entry, map_read_only, map_writable, read_headers
+from .checkpoint import DTYPE_NAMES, DTYPES, CheckpointError, Entry, ReadOnlyFiles, map_writable, read_headers
 from .expert_store import FloatExperts, PackedExperts
-from .formats import MXFP4_DESCRIPTION, MatrixBank
+from .formats import INT4, INT8, MXFP4, MXFP4_DESCRIPTION, Format, MatrixBank
 from .kda import KimiDeltaAttention
 from .layers import PackedLinear
 from .moe import LatentMoE
@@ -22,7 +22,6 @@ HEAD = "lm_head."
 # The three classes hold the same tensors under different prefixes, and each loads the others' checkpoints.
 PREFIX = re.compile(r"(language_model\.)?(model\.)?")
 OTHER_FORMATS = {
-    ".qs": "a prepared int8 or int4 container",
     "_global_scale": "NVFP4",
     ".weight_scale_2": "NVFP4",
     ".weight_scale_inv": "FP8",
@@ -41,7 +40,17 @@ def listed(names: Iterable[str]) -> str:
 class Weights(NamedTuple):
     tensors: dict[str, Tensor]  # for transformers to place, under the model's names
     experts: dict[PackedExperts, dict[str, MatrixBank]]
+    projections: dict[PackedLinear, list[Tensor]]  # codes and scales, as bytes
     carried: dict[str, Tensor]  # not run, and saved again as they came
+
+
+class Claims(NamedTuple):
+    """The same parts, where they lie in the files."""
+
+    tensors: Entries
+    experts: dict[PackedExperts, dict[str, Entries]]
+    projections: dict[PackedLinear, Entries]
+    carried: Entries
 
 
 class Inventory:
@@ -59,20 +68,29 @@ class Inventory:
     def __contains__(self, name: str) -> bool:
         return bare(name) in self.entries
 
-    def claim(self, shapes: Mapping[str, tuple[int, ...] | None], packed: bool) -> dict[str, Entry]:
-        """Take these tensors, which must be bytes if `packed` and floats if not. A shape of None is not checked."""
-        found = {name: self.entries.pop(bare(name), None) for name in shapes}
+    def format_of(self, module: str) -> Format | None:
+        """Only its scales mark a prepared matrix, and their rank tells the two forms apart."""
+        if scales := self.entries.get(bare(f"{module}.weight.qs")):
+            return INT8 if len(scales.shape) < 2 else INT4
+        return MXFP4 if f"{module}.weight_packed" in self else None
+
+    def claim(self, specs: Mapping[str, tuple[torch.dtype | None, tuple[int, ...] | None]]) -> Entries:
+        """Take these tensors. A dtype of None means any float, and a shape of None is not checked."""
+        found = {name: self.entries.pop(bare(name), None) for name in specs}
         if missing := [name for name, entry in found.items() if entry is None]:
             raise CheckpointError(f"The checkpoint lacks {listed(missing)}")
         entries = {name: entry for name, entry in found.items() if entry is not None}
-        for name, entry in entries.items():
-            if shapes[name] not in (None, entry.shape):
+        for name, entry in reversed(entries.items()):  # scales first, since they decide what their codes must be
+            dtype, shape = specs[name]
+            if not (DTYPES[entry.dtype] == dtype if dtype else DTYPES[entry.dtype].is_floating_point):
+                needed = DTYPE_NAMES[dtype] if dtype else "a float"
+                remark = f", and there is no {name}.qs" if entry.dtype == "U8" and name.endswith(".weight") else ""
+                raise CheckpointError(f"{name} in {entry.path} is {entry.dtype}, not {needed}{remark}")
+            if shape not in (None, entry.shape):
                 raise CheckpointError(
                     f"{name} in {entry.path} has the shape {list(entry.shape)}, "
-                    f"and the config needs {list(shapes[name] or ())}"
+                    f"and the config needs {list(shape or ())}"
                 )
-            if not (entry.dtype == "U8" if packed else DTYPES[entry.dtype].is_floating_point):
-                raise CheckpointError(f"{name} in {entry.path} is {entry.dtype}, not {'U8' if packed else 'a float'}")
         return entries
 
     def take_all(self, prefixes: tuple[str, ...]) -> dict[str, Entry]:
@@ -81,41 +99,42 @@ class Inventory:
 
 def open_checkpoint(model: Any, paths: Iterable[str], dtype: torch.dtype) -> Weights:
     """Shape a model on the meta device after these shards, check them, and map them. No weight is read yet."""
-    entries, banks, carried = match(model, read_headers(paths), dtype)
-    files: dict[str, Tensor] = {}
+    entries, banks, matrices, carried = match(model, read_headers(paths), dtype)
+    files = ReadOnlyFiles()
     experts = {
-        module: {matrix: map_bank(module.shapes[matrix], parts, files) for matrix, parts in matrices.items()}
-        for module, matrices in banks.items()
+        module: {matrix: map_bank(module.shapes[matrix], parts, files) for matrix, parts in bank.items()}
+        for module, bank in banks.items()
     }
+    projections = {module: [files.rows(*part) for part in parts.items()] for module, parts in matrices.items()}
     tensors = map_writable(entries | carried)
     for name, module in model.named_modules():
         if isinstance(module, KimiDeltaAttention):
             key = f"{name}.A_log"
             module.stored_A_log_shape = entries[key].shape
             tensors[key] = module.unpadded_A_log(tensors[key], f"{key} in {entries[key].path}")
-    return Weights({name: tensors[name] for name in entries}, experts, {name: tensors[name] for name in carried})
+    floats, kept = ({name: tensors[name] for name in names} for names in (entries, carried))
+    return Weights(floats, experts, projections, kept)
 
 
-def match(
-    model: Any, stored: Entries, dtype: torch.dtype
-) -> tuple[Entries, dict[PackedExperts, dict[str, Entries]], Entries]:
-    """Give every stored tensor to the state dict, to a bank of experts or to those carried, or raise."""
+def match(model: Any, stored: Entries, dtype: torch.dtype) -> Claims:
+    """Give every stored tensor to the state dict, to a packed matrix or to those carried, or raise."""
     inventory = Inventory(stored)
     follow_packing(model, inventory, dtype)
     wanted = {name: tensor for name, tensor in model.state_dict().items() if name not in model.all_tied_weights_keys}
-    packed = {name: x.shape for name, x in wanted.items() if x.dtype == torch.uint8}
-    floats = {name: None if name.endswith(".A_log") else x.shape for name, x in wanted.items() if name not in packed}
-    entries = inventory.claim(packed, packed=True) | inventory.claim(floats, packed=False)
-    banks = {
-        module: {part: inventory.claim(module.tensor_shapes(f"{name}.", part), packed=True) for part in module.shapes}
-        for name, module in model.named_modules()
-        if isinstance(module, PackedExperts)
-    }
+    entries = inventory.claim(
+        {name: (None, None if name.endswith(".A_log") else x.shape) for name, x in wanted.items()}
+    )
+    banks, projections = {}, {}
+    for name, module in model.named_modules():
+        if isinstance(module, PackedExperts):
+            banks[module] = {part: inventory.claim(module.tensor_specs(f"{name}.", part)) for part in module.shapes}
+        elif isinstance(module, PackedLinear):
+            projections[module] = inventory.claim(module.tensor_specs(f"{name}."))
     carried = inventory.take_all(VISION if model.can_generate() else (*VISION, HEAD))
     if inventory.entries:
         reason = ", as tie_word_embeddings is set" if f"{HEAD}weight" in inventory else ""
         raise CheckpointError(f"The config has no place for the checkpoint's {listed(inventory.entries)}{reason}")
-    return entries, banks, carried
+    return Claims(entries, banks, projections, carried)
 
 
 def follow_packing(model: Any, inventory: Inventory, dtype: torch.dtype) -> None:
@@ -129,21 +148,25 @@ def follow_packing(model: Any, inventory: Inventory, dtype: torch.dtype) -> None
                 kind = PackedExperts if packed else FloatExperts if f"{first}.weight" in inventory else None
                 if kind is not None and not isinstance(module.experts, kind):
                     module.experts = kind(config).to(dtype)
-            elif isinstance(module, nn.Linear) and ".experts." not in name and f"{name}.weight_packed" in inventory:
-                model.set_submodule(name, PackedLinear(module.in_features, module.out_features, dtype))
+            elif isinstance(module, nn.Linear) and ".experts." not in name and (format := inventory.format_of(name)):
+                if not format.fits(module.in_features):
+                    raise CheckpointError(
+                        f"{name}.{format.suffixes[1]} marks {format.name}, which needs a multiple of {format.group} "
+                        f"columns, and the config gives {module.in_features}"
+                    )
+                model.set_submodule(name, PackedLinear(module.in_features, module.out_features, format, dtype))
     describe_packing(model)
 
 
 def describe_packing(model: Any) -> None:
     """Make the config say whether anything is MXFP4."""
     config = model.config.get_text_config()
-    packed = any(isinstance(module, PackedExperts | PackedLinear) for module in model.modules())
+    packed = any(isinstance(x, PackedExperts) or getattr(x, "format", None) is MXFP4 for x in model.modules())
     config.packed_format = (config.packed_format or MXFP4_DESCRIPTION) if packed else None
 
 
-def map_bank(shape: tuple[int, int], entries: Entries, files: dict[str, Tensor]) -> MatrixBank:
-    """`files` holds the shards that are mapped already."""
-    paths = {path: index for index, path in enumerate({entry.path for entry in entries.values()})}
-    files.update({path: map_read_only(path) for path in paths.keys() - files.keys()})
+def map_bank(shape: tuple[int, int], entries: Entries, files: ReadOnlyFiles) -> MatrixBank:
+    holders = {entry.path: name for name, entry in reversed(entries.items())}
+    paths = {path: index for index, path in enumerate(holders)}
     places = np.array([(paths[entry.path], entry.start) for entry in entries.values()], dtype=np.int64)
-    return MatrixBank(shape, [files[path] for path in paths], places.reshape(-1, 2, 2))
+    return MatrixBank(shape, [files.whole(name, path) for path, name in holders.items()], places.reshape(-1, 2, 2))

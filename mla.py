@@ -1,22 +1,23 @@
 """Multi-head latent attention, with no position encoding."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from .cache import LatentLayer
 from .configuration_kimi_k3 import KimiK3TextConfig
-from .layers import OpsModule, RMSNorm, is_plain, projection
+from .layers import OpsModule, RMSNorm, is_plain, matrix_of, projection
+from .ops_reference_mla import group_rows, ungroup_rows, visible_keys
+from .sequences import Sequences
 
 LATENT_NORM_EPS = 1e-6  # the released code ignores `rms_norm_eps` for these two norms
 
 
 def eager_attention(
-    module: torch.nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scaling: float, **_: object
+    module: torch.nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scaling: float, **_: object
 ) -> tuple[Tensor, Tensor]:
     scores = (query @ key.mT).float() * scaling
-    weights = (scores if mask is None else scores + mask).softmax(-1).to(value.dtype)
+    weights = (scores + mask).softmax(-1).to(value.dtype)
     return (weights @ value).transpose(1, 2), weights
 
 
@@ -45,21 +46,18 @@ class LatentAttention(OpsModule):
         self.o_proj = projection(heads * self.value_dim, hidden)
 
     def forward(
-        self, x: Tensor, mask: Tensor | None, memory: LatentLayer | None = None, last_only: bool = False
+        self, x: Tensor, sequences: Sequences, memory: LatentLayer | None = None, last_only: bool = False
     ) -> tuple[Tensor, Tensor | None]:
         """The output, for every position or the last, and the attention weights where the implementation gives them."""
         latent, shared_key = self.kv_a_proj_with_mqa(x).split([self.rank, self.shared_dim], dim=-1)
-        latents = torch.cat([self.kv_a_layernorm(latent), shared_key], dim=-1).unsqueeze(1)
-        if memory is not None:
-            latents = memory.append(latents)
-        if last_only:
-            x, mask = x[:, -1:], None if mask is None else mask[:, :, -1:]
+        parts = [self.kv_a_layernorm(latent), shared_key]
+        latents = torch.cat(parts, dim=-1) if memory is None else memory.append(parts, self.ops)
+        x = x[:, -1:] if last_only else x
         query = self.q_b_proj(self.q_a_layernorm(self.q_a_proj(x))) if self.low_rank_query else self.q_proj(x)
-        query = query.unflatten(-1, (self.num_heads, self.key_dim)).transpose(1, 2)
-        attend = self.over_latents if self.should_fold(x.shape[1], latents.shape[2]) else self.over_heads
-        output, weights = attend(query, latents, mask)
+        attend = self.over_latents if self.should_fold(x.shape[1], latents.shape[1]) else self.over_heads
+        output, weights = attend(query.unflatten(-1, (self.num_heads, self.key_dim)), latents, sequences)
         output = output.flatten(2)
-        return self.o_proj(output * self.g_proj(x).sigmoid() if self.gated else output), weights
+        return self.o_proj(self.ops.sigmoid_gate(output, self.g_proj(x)) if self.gated else output), weights
 
     def should_fold(self, new_tokens: int, all_tokens: int) -> bool:
         """Whether attending over the latents is less work, for each cached token, than expanding it."""
@@ -67,35 +65,32 @@ class LatentAttention(OpsModule):
         expansion = self.rank * (self.own_dim + self.value_dim)
         return new_tokens < all_tokens and extra_work < expansion and is_plain(self.kv_b_proj)
 
-    def over_heads(self, query: Tensor, latents: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    def over_heads(self, query: Tensor, latents: Tensor, sequences: Sequences) -> tuple[Tensor, Tensor | None]:
         latent, shared_key = latents.split([self.rank, self.shared_dim], dim=-1)
-        expanded = self.kv_b_proj(latent[:, 0]).unflatten(-1, (self.num_heads, -1)).transpose(1, 2)
+        expanded = self.kv_b_proj(latent).unflatten(-1, (self.num_heads, -1))
         own_key, value = expanded.split([self.own_dim, self.value_dim], dim=-1)
-        key = torch.cat([own_key, shared_key.expand(-1, self.num_heads, -1, -1)], dim=-1)
-        # With equal widths torch takes its fused kernel, which never holds all the scores at once.
-        width = max(self.key_dim, self.value_dim)
-        query, key, value = (
-            F.pad(x, (0, width - x.shape[-1])) if x.shape[-1] < width else x for x in (query, key, value)
-        )
-        output, weights = self.attend(query, key, value, mask, causal=query.shape[2] > 1)
-        return output[..., : self.value_dim], weights
+        key = torch.cat([own_key, shared_key.unsqueeze(2).expand(-1, -1, self.num_heads, -1)], dim=-1)
+        return self.attend(query, key, value, sequences)
 
-    def over_latents(self, query: Tensor, latents: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        """Fold `kv_b_proj` into the query and the output. All heads then share their keys, as one head's rows do."""
-        batch, heads, tokens, _ = query.shape
-        to_key, to_value = self.kv_b_proj.weight.view(heads, -1, self.rank).split([self.own_dim, self.value_dim], dim=1)
-        own_query, shared_query = query.transpose(0, 1).flatten(1, 2).split([self.own_dim, self.shared_dim], dim=-1)
-        rows = torch.cat([self.ops.head_linear(own_query, to_key, transposed=True), shared_query], dim=-1)
-        rows = rows.unflatten(1, (batch, tokens)).transpose(0, 1).reshape(batch, 1, heads * tokens, -1)
-        if mask is not None and tokens > 1:
-            mask = mask.repeat(1, 1, heads, 1)
-        mixed, weights = self.attend(rows, latents, latents, mask, causal=False)
-        mixed = mixed[..., : self.rank].reshape(batch, heads, tokens, -1).transpose(0, 1).flatten(1, 2)
-        output = self.ops.head_linear(mixed, to_value, transposed=False).unflatten(1, (batch, tokens))
-        return output.permute(1, 2, 0, 3), None if weights is None else weights.view(batch, heads, tokens, -1)
+    def over_latents(self, query: Tensor, latents: Tensor, sequences: Sequences) -> tuple[Tensor, Tensor | None]:
+        """Fold `kv_b_proj` into the query and the output. All heads then share their keys."""
+        matrix = matrix_of(self.kv_b_proj)
+        folded = self.ops.fold_query(query, matrix, self.own_dim)
+        mixed, weights = self.attend(folded, latents.unsqueeze(2), self.rank, sequences)
+        return self.ops.unfold_values(mixed, matrix, self.own_dim), weights
 
     def attend(
-        self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool
+        self, query: Tensor, key: Tensor, value: Tensor | int, sequences: Sequences
     ) -> tuple[Tensor, Tensor | None]:
+        """The `attention` op for "sdpa". Any other implementation gets a whole mask, through transformers."""
+        tokens, scale = query.shape[1], self.key_dim**-0.5
+        marks = sequences.real_keys, None if sequences.first_keys is None else sequences.first_keys[:, -tokens:]
+        if self.config._attn_implementation == "sdpa":
+            return self.ops.attention(query, key, value, *marks, scale), None
         interface = ALL_ATTENTION_FUNCTIONS.get_interface(self.config._attn_implementation, eager_attention)
-        return interface(self, query, key, value, mask, scaling=self.key_dim**-0.5, is_causal=causal)
+        value = key[..., :value] if isinstance(value, int) else value
+        mask = torch.where(visible_keys(query, key, *marks), 0.0, -torch.inf).to(query.dtype)
+        inputs = group_rows(query, key.shape[2]), key.transpose(1, 2), value.transpose(1, 2), mask
+        output, weights = interface(self, *inputs, scaling=scale, is_causal=False)
+        weights = None if weights is None else ungroup_rows(weights, tokens).transpose(1, 2)
+        return ungroup_rows(output.transpose(1, 2), tokens), weights

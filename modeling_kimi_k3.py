@@ -1,14 +1,14 @@
 """Kimi-K3 as transformers models."""
 
+import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers.cache_utils import Cache
-from transformers.masking_utils import create_causal_mask, packed_sequence_mask_function
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_outputs import MoeCausalLMOutputWithPast, MoeModelOutputWithPast
 from transformers.utils import can_return_tuple
@@ -17,10 +17,12 @@ from .cache import KimiK3Cache, cached_length
 from .configuration_kimi_k3 import MLA, KimiK3Config, KimiK3TextConfig
 from .generation import CACHE_KEY, KimiK3GenerationMixin
 from .kda import KimiDeltaAttention
-from .layers import MLP, RMSNorm, attend_to_residuals, is_hooked, projection, residual_scorer
+from .layers import MLP, OpsModule, RMSNorm, attend_to_residuals, is_hooked, projection, residual_scorer
 from .mla import LatentAttention
 from .moe import LatentMoE
+from .ops import Ops
 from .pretrained import KimiK3PreTrainedModel
+from .replay import Replayer
 from .sequences import Sequences
 
 RECORDS = ("hidden_states", "attentions", "router_logits")
@@ -31,7 +33,6 @@ class Step:
     """What the layers of one forward pass share."""
 
     sequences: Sequences
-    mask: Tensor | None
     cache: Cache | None
 
 
@@ -39,7 +40,7 @@ def last_positions(streams: Sequence[Tensor], count: int) -> Sequence[Tensor]:
     return [stream[:, -count:] for stream in streams] if count else streams
 
 
-class KimiK3DecoderLayer(GradientCheckpointingLayer):
+class KimiK3DecoderLayer(OpsModule, GradientCheckpointingLayer):
     def __init__(self, config: KimiK3TextConfig, index: int) -> None:
         super().__init__()
         self.index, self.is_mla, self.is_moe = index, config.layer_types[index] == MLA, config.is_moe_layer(index)
@@ -65,18 +66,19 @@ class KimiK3DecoderLayer(GradientCheckpointingLayer):
         x = attend_to_residuals((*blocks, running), self.self_attention_res_norm, self.self_attention_res_proj)
         x, memory = self.input_layernorm(x), None if step.cache is None else step.cache.layers[self.index]
         if self.is_mla:
-            x, weights = self.self_attn(x, step.mask, memory, last_only=keep == 1)
+            x, weights = self.self_attn(x, step.sequences, memory, last_only=keep == 1)
         else:
             x, weights = self.self_attn(x, step.sequences, memory), None
         *earlier, running, x = last_positions((*blocks, running, x), keep)
-        candidates = (*earlier, running, x.to(running.dtype)) if self.opens_block else (*earlier, running + x)
+        sums = (running, x.to(running.dtype)) if self.opens_block else (self.ops.add(running, x),)
+        candidates = (*earlier, *sums)
         real = step.sequences.real
         x = self.post_attention_layernorm(attend_to_residuals(candidates, self.mlp_res_norm, self.mlp_res_proj))
         if self.is_moe:
             x, router_logits = self.block_sparse_moe(x, None if real is None else real[:, -keep:])
         else:
             x, router_logits = self.mlp(x), None
-        return candidates[-1] + x, weights, router_logits
+        return self.ops.add(candidates[-1], x), weights, router_logits
 
 
 class KimiK3Model(KimiK3PreTrainedModel):
@@ -91,7 +93,7 @@ class KimiK3Model(KimiK3PreTrainedModel):
         self.layers = nn.ModuleList(KimiK3DecoderLayer(config, index) for index in range(config.num_hidden_layers))
         self.output_attn_res_norm, self.output_attn_res_proj = residual_scorer(config)
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.first_mla = config.layer_types.index(MLA) if MLA in config.layer_types else None
+        self.replayer = Replayer()
         self.gradient_checkpointing = False
         self.post_init()
 
@@ -116,6 +118,8 @@ class KimiK3Model(KimiK3PreTrainedModel):
             raise ValueError("Pass either input_ids or inputs_embeds")
         if kwargs.get("pixel_values") is not None:
             raise ValueError("pixel_values were passed, but this version of Kimi-K3 reads text only")
+        if self.is_closed:
+            raise ValueError("This model is closed. Load it again with from_pretrained")
         running = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
         cache = past_key_values if cache is None else cache
         step = self.plan(running, attention_mask, position_ids, kwargs.get("cu_seq_lens_q"), cache, use_cache)
@@ -124,7 +128,19 @@ class KimiK3Model(KimiK3PreTrainedModel):
             for name in RECORDS
             if (getattr(self.config, f"output_{name}") if (asked := kwargs.get(f"output_{name}")) is None else asked)
         }
+        # Nothing reads the last layer's other positions, unless the caller records them or has hooks there.
+        readers = itertools.chain[nn.Module]((self, self.norm), self.layers[-1].modules())
+        spare = 0 < positions_needed < running.shape[1] and not records and not any(map(is_hooked, readers))
+        run = functools.partial(self.run_layers, step=step, records=records, keep=positions_needed if spare else 0)
+        if not records and self.is_decoding(running, step):
+            roots = [module for module in self.children() if module is not self.embed_tokens]
+            output = self.replayer.run(run, running, roots, step.cache, step.sequences.real_keys)
+        else:
+            output = run(running)
+        recorded = {name: tuple(kept) for name, kept in records.items()}
+        return MoeModelOutputWithPast(last_hidden_state=output, **{CACHE_KEY: step.cache}, **recorded)
 
+    def run_layers(self, running: Tensor, step: Step, records: dict[str, list[Tensor]], keep: int) -> Tensor:
         def record(**values: Tensor | None) -> None:
             for name, kept in records.items():
                 if (value := values.get(name)) is not None:
@@ -132,10 +148,6 @@ class KimiK3Model(KimiK3PreTrainedModel):
 
         blocks: list[Tensor] = []
         last = self.layers[-1]
-        # Nothing reads the last layer's other positions, unless the caller records them or has hooks there.
-        readers = itertools.chain[nn.Module]((self, self.norm), last.modules())
-        spare = 0 < positions_needed < running.shape[1] and not records and not any(map(is_hooked, readers))
-        keep = positions_needed if spare else 0
         for layer in self.layers:
             before = running
             running, weights, router_logits = layer(before, *blocks, step=step, keep=keep if layer is last else 0)
@@ -145,8 +157,18 @@ class KimiK3Model(KimiK3PreTrainedModel):
         candidates = last_positions((*blocks, running), keep)
         output = self.norm(attend_to_residuals(candidates, self.output_attn_res_norm, self.output_attn_res_proj))
         record(hidden_states=output)
-        recorded = {name: tuple(kept) for name, kept in records.items()}
-        return MoeModelOutputWithPast(last_hidden_state=output, **{CACHE_KEY: step.cache}, **recorded)
+        return output
+
+    def is_decoding(self, embeds: Tensor, step: Step) -> bool:
+        """Whether this pass takes one real token for each row of a filled cache, on kernels alone."""
+        if embeds.shape[1] > 1 or step.cache is None or step.sequences.real is not None or torch.is_grad_enabled():
+            return False
+        on_kernels = self.config._attn_implementation == "sdpa" and Ops(self.backend).has_kernels_for(embeds)
+        return on_kernels and step.cache.get_seq_length() > 0
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
+        self.replayer.forget()  # or its tapes would keep the old weights in memory
+        return super()._apply(fn, recurse)
 
     def plan(
         self,
@@ -167,13 +189,7 @@ class KimiK3Model(KimiK3PreTrainedModel):
                 raise ValueError("A cache cannot be used with packed sequences or with gradient checkpointing")
         elif cache is None and (self.config.use_cache and not self.training if use_cache is None else use_cache):
             cache = KimiK3Cache(self.config)
-        if self.first_mla is None:
-            return Step(sequences, None, cache)
-        packed = None if sequences.starts is None else packed_sequence_mask_function(sequences.starts.cumsum(1))
-        mask = create_causal_mask(
-            self.config, embeds, attention_mask, cache, and_mask_function=packed, layer_idx=self.first_mla
-        )
-        return Step(sequences, mask, cache)
+        return Step(sequences, cache)
 
 
 class KimiK3ForCausalLM(KimiK3GenerationMixin, KimiK3PreTrainedModel):

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from .configuration_kimi_k3 import KimiK3TextConfig
 from .expert_store import FloatExperts, PackedExperts, plan_waves
 from .layers import MLP, GatedActivation, OpsModule, RMSNorm, projection
+from .ops_reference import RoutingRule
 
 
 class Router(OpsModule):
@@ -26,30 +27,16 @@ class Router(OpsModule):
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """For `[tokens, hidden]`: the float32 logits, the chosen experts' weights, and their indices."""
-        with torch.autocast(x.device.type, enabled=False):
-            logits = self.ops.float_linear(x, self.weight)
-        scores = logits.softmax(-1) if self.softmax else logits.sigmoid()
-        chosen = self.candidates(scores.detach() + self.e_score_correction_bias).topk(self.top_k, sorted=False).indices
-        weights = scores.gather(-1, chosen)
-        if self.renormalize:
-            weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
-        return logits, weights * self.scale, chosen
-
-    def candidates(self, biased: Tensor) -> Tensor:
-        """Rule out every expert outside the best groups."""
-        if self.groups <= self.kept_groups:
-            return biased
-        grouped = biased.unflatten(-1, (self.groups, -1))
-        best = grouped.topk(2).values.sum(-1).topk(self.kept_groups).indices
-        dropped = torch.ones_like(grouped[..., 0], dtype=torch.bool).scatter_(-1, best, False)
-        return grouped.masked_fill(dropped.unsqueeze(-1), -torch.inf).flatten(-2)
+        logits = self.ops.float_linear(x, self.weight)
+        rule = RoutingRule(self.top_k, self.groups, self.kept_groups, self.softmax, self.renormalize, self.scale)
+        return logits, *self.ops.route(logits, self.e_score_correction_bias, rule)
 
 
-class LatentMoE(nn.Module):
+class LatentMoE(OpsModule):
     def __init__(self, config: KimiK3TextConfig) -> None:
         super().__init__()
         hidden, latent = config.hidden_size, config.routed_expert_hidden_size
-        self.gate = Router(config)
+        self.gate, self.num_experts = Router(config), config.num_experts or 0
         # A model that waits for a packed checkpoint does not build a module for each of its experts' matrices.
         awaits_packed = config.packed_format is not None and self.gate.weight.is_meta
         self.experts: FloatExperts | PackedExperts = PackedExperts(config) if awaits_packed else FloatExperts(config)
@@ -68,28 +55,22 @@ class LatentMoE(nn.Module):
         output = self.routed(latents, weights, chosen, real)
         if self.routed_expert_norm is not None:
             output = self.routed_expert_norm(output)
-        output = output.to(x.dtype)
+        output = self.ops.cast(output, x.dtype)
         if self.routed_expert_up_proj is not None:
             output = self.routed_expert_up_proj(output)
         if self.shared_experts is not None:
-            output = output + self.shared_experts(tokens)
+            output = self.ops.add(output, self.shared_experts(tokens))
         return output.view_as(x), logits
 
     def routed(self, x: Tensor, weights: Tensor, chosen: Tensor, real: Tensor | None) -> Tensor:
         """Sort the choices by expert, run each expert once over its rows, and sum the results in float32."""
-        experts, order = chosen.flatten().sort(stable=True)
-        sources = order // chosen.shape[-1]
+        choices = self.ops.sort_choices(chosen, self.num_experts)
         if real is not None:
-            kept = real.flatten()[sources]
-            experts, order, sources = experts[kept], order[kept], sources[kept]
-        ids, counts = experts.unique_consecutive(return_counts=True)
-        shares = weights.reshape(-1, 1).index_select(0, order)
-        total, start = torch.zeros_like(x, dtype=torch.promote_types(x.dtype, torch.float32)), 0
-        for wave in plan_waves(ids.tolist(), counts.tolist()):
-            end = start + sum(wave.counts)
-            tokens = sources[start:end]
-            rows = x.index_select(0, tokens)
-            inner = self.act_fn(self.experts("w1", rows, wave), self.experts("w3", rows, wave))
-            total.index_add_(0, tokens, self.experts("w2", inner, wave) * shares[start:end])
-            start = end
+            kept = real.flatten()[choices[2]]
+            choices = choices[0][kept], choices[1][kept], choices[2][kept]
+        total = self.ops.float_zeros(x)
+        for wave in plan_waves(choices[0], x.shape[-1]):
+            ids, order, tokens = (column[wave] for column in choices)
+            inner = self.act_fn(self.experts("w1", x, ids, tokens), self.experts("w3", x, ids, tokens))
+            total = self.ops.add_choices(total, self.experts("w2", inner, ids), weights, order)
         return total

@@ -31,6 +31,7 @@ class KimiK3PreTrainedModel(PreTrainedModel):
     supports_gradient_checkpointing = True
     _supports_sdpa = True
     _is_stateful = True
+    is_closed = False
     _no_split_modules = ["KimiK3DecoderLayer"]
     _skip_keys_device_placement = ["past_key_values", "cache"]
 
@@ -50,6 +51,8 @@ class KimiK3PreTrainedModel(PreTrainedModel):
         bind_ops(self, Ops(self.backend))
 
     def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> nn.Embedding:
+        if isinstance(head := self.get_output_embeddings(), PackedLinear):
+            raise ValueError(f"The head is {head.format.name}, and cannot be resized. Use the float checkpoint")
         embeddings = super().resize_token_embeddings(*args, **kwargs)
         self._bind_ops()
         return embeddings
@@ -84,6 +87,17 @@ class KimiK3PreTrainedModel(PreTrainedModel):
                 init.normal_(module.weight, std=std)
         else:
             super()._init_weights(module)
+
+    def close(self) -> None:
+        """Let go of every weight, mapping and file handle, as dropping the model does. It cannot run afterwards."""
+        self.to("meta")
+        for module in self.modules():
+            if isinstance(module, PackedExperts):
+                module.banks = {}
+            elif isinstance(module, PackedLinear):
+                module.matrix = None
+            elif isinstance(module, KimiK3PreTrainedModel):
+                module.carried_tensors, module.is_closed = {}, True
 
     def pack_experts(self) -> None:
         """Round float routed experts to MXFP4, in place. They can no longer be trained."""
@@ -126,6 +140,8 @@ class KimiK3PreTrainedModel(PreTrainedModel):
         result = PreTrainedModel._load_pretrained_model(model, weights.tensors, None, load_config)
         for experts, banks in weights.experts.items():  # only now, or transformers would go through them all
             experts.banks = banks
+        for linear, parts in weights.projections.items():
+            linear.hold(*parts)
         model.carried_tensors = weights.carried
         model._bind_ops()
         return result

@@ -16,11 +16,12 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers.utils import logging
 
-from .checkpoint import DTYPES, CheckpointError, Entry, read_index
+from .checkpoint import DTYPE_NAMES, CheckpointError, Entry, read_index
 from .kda import KimiDeltaAttention
 from .loading import VISION, bare, describe_packing, listed, match
 from .remote_code import auto_map, write_code
 
+SCRATCH_PREFIX = ".writing-"
 LAYER = re.compile(r"layers\.(\d+)\.")
 
 
@@ -32,7 +33,7 @@ def staged(folder: Path) -> Iterator[Path]:
     before then changes nothing.
     """
     folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".writing-", dir=folder) as scratch:
+    with tempfile.TemporaryDirectory(prefix=SCRATCH_PREFIX, dir=folder) as scratch:
         yield Path(scratch)
         for path in sorted(path for path in Path(scratch).rglob("*") if not path.is_dir()):
             target = folder / path.relative_to(scratch)
@@ -83,8 +84,7 @@ def check_loadable(model: Any, tensors: Mapping[str, Tensor]) -> None:
         raise ValueError("This model holds PEFT adapters. Save the PeftModel around it, or merge them first")
     if missing := [name for name in model.carried_tensors if name not in tensors]:
         raise ValueError(f"Nothing was saved, because the state dict lacks {listed(missing)}")
-    names = {dtype: name for name, dtype in DTYPES.items()}
-    entries = {name: Entry("the state dict", names[x.dtype], tuple(x.shape), 0, 0) for name, x in tensors.items()}
+    entries = {name: Entry("the state dict", DTYPE_NAMES[x.dtype], tuple(x.shape), 0, 0) for name, x in tensors.items()}
     with torch.device("meta"):
         blank = type(model)(copy.deepcopy(model.config), backend="torch")
     try:
@@ -116,8 +116,13 @@ def write_shards(folder: Path, tensors: Mapping[str, Tensor], max_shard_size: in
         shard = f"model{tag}-{number:05d}-of-{len(shards):06d}.safetensors"
         save_file({name: tensors[name].contiguous() for name in names}, folder / shard, metadata={"format": "pt"})
         weight_map |= dict.fromkeys(names, shard)
-    index = {"metadata": {"total_size": sum(tensor.nbytes for tensor in tensors.values())}, "weight_map": weight_map}
-    (folder / f"model.safetensors.index{tag}.json").write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
+    size = sum(tensor.nbytes for tensor in tensors.values())
+    write_index(folder / f"model.safetensors.index{tag}.json", weight_map, size)
+
+
+def write_index(path: Path, weight_map: Mapping[str, str], size: int) -> None:
+    index = {"metadata": {"total_size": size}, "weight_map": weight_map}
+    path.write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
 
 
 def write_settings(model: Any, folder: Path) -> None:

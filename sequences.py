@@ -11,10 +11,13 @@ class Sequences:
     """Boolean `[batch, tokens]` marks. `real` is None without padding, and `starts` is None without packing.
 
     A row's first sequence has no start mark, since it goes on from whatever state the cache holds.
+    For attention, `real_keys` is `real` with the cached tokens before it, and `first_keys` each token's last start.
     """
 
     real: Tensor | None = None
     starts: Tensor | None = None
+    real_keys: Tensor | None = None
+    first_keys: Tensor | None = None
 
     @classmethod
     def read(
@@ -22,14 +25,16 @@ class Sequences:
     ) -> "Sequences":
         """From the model's arguments. `seen` is the cache's length, and `boundaries` is `cu_seq_lens_q`."""
         batch, tokens, _ = embeds.shape
-        real = None
+        real = real_keys = first_keys = None
         if mask is not None:
             if not isinstance(mask, Tensor) or mask.shape != (batch, seen + tokens):
                 raise ValueError(
                     f"attention_mask must have the shape [{batch}, {seen + tokens}], for {seen} cached and {tokens} "
                     f"new tokens, not {list(getattr(mask, 'shape', ()))}. To pack sequences, restart position_ids at 0"
                 )
-            real = mask[:, seen:].to(embeds.device, torch.bool)
+            if not mask.all():
+                real_keys = mask.to(embeds.device, torch.bool).contiguous()
+                real = None if real_keys[:, seen:].all() else real_keys[:, seen:]
         starts = None
         if boundaries is not None:
             flat = torch.arange(batch * tokens, device=embeds.device)
@@ -39,6 +44,6 @@ class Sequences:
         if starts is not None:
             present = torch.ones_like(starts) if real is None else real
             starts = starts & present & (present.cumsum(1) > 1)
-        return cls(
-            None if real is None or real.all() else real, starts if starts is not None and starts.any() else None
-        )
+            if starts.any():
+                first_keys = (starts * torch.arange(tokens, device=embeds.device)).cummax(1).values
+        return cls(real, None if first_keys is None else starts, real_keys, first_keys)

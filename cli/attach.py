@@ -3,15 +3,15 @@
 import argparse
 import json
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME
 
-from ..checkpoint import read_index
 from ..remote_code import auto_map, write_code
 from ..saving import staged, weight_files
 from ..tokenization_kimi import VOCAB_FILE, TikTokenTokenizer
-from .source import find, load_model, read_json
+from .source import find, load_model, output_folder, read_json, shard_files
 
 # Copied and not linked, because users edit them.
 SETTINGS = ("generation_config.json", "added_tokens.json", "special_tokens_map.json")
@@ -19,42 +19,50 @@ SETTINGS = ("generation_config.json", "added_tokens.json", "special_tokens_map.j
 
 def attach(args: argparse.Namespace) -> None:
     """On a folder that is attached to SOURCE already, only the code is written again."""
-    source, out = find(args.source), Path(args.out).expanduser()
-    if out.resolve().is_relative_to(source.resolve()):
-        raise ValueError(f"OUT must lie outside {source}, which attach never changes")
+    source = find(args.source)
+    out = output_folder(args.out, source)
     is_new = not out.exists() or (out.is_dir() and not any(out.iterdir()))
     if not is_new and not (out.is_dir() and is_attached(source, out)):
         raise FileExistsError(f"{out} exists, and is neither empty nor attached to {source}")
     model_type = load_model(source, backend="torch").config.model_type
     with staged(out) as scratch:
-        write_code("modeling_kimi_k3.py", scratch)
-        write_code("tokenization_kimi.py", scratch)
+        write_all_code(scratch)
         if is_new:
-            link_data(source, scratch, model_type)
+            for path in *shard_files(source), *source.glob(SAFE_WEIGHTS_INDEX_NAME):
+                link(path, scratch / path.name)
+            copy_tokenizer_and_settings(source, scratch, link)
+            copy_config(source, scratch, model_type)
     remark = "" if (out / VOCAB_FILE).exists() else f", with no tokenizer: {source} has no {VOCAB_FILE}"
     print(f"Attached {out}{remark}" if is_new else f"Brought the code in {out} up to date")
 
 
-def link_data(source: Path, out: Path, model_type: str) -> None:
-    names, index = weight_files(source), source / SAFE_WEIGHTS_INDEX_NAME
-    if index.exists() and (elsewhere := read_index(index) - names):
-        raise ValueError(f"{index} lists {min(elsewhere)}, and attach needs every shard beside the index")
-    for name in names:
-        (out / name).symlink_to((source / name).resolve())
-    for name in SETTINGS:
-        if (source / name).exists():
-            shutil.copyfile(source / name, out / name)
-    copy_json(source, out, "config.json", model_type=model_type, auto_map=auto_map(model_type))
-    if (source / VOCAB_FILE).exists():
-        (out / VOCAB_FILE).symlink_to((source / VOCAB_FILE).resolve())
-        name = TikTokenTokenizer.__name__
-        classes = {"AutoTokenizer": [f"tokenization_kimi.{name}", None]}
-        copy_json(source, out, "tokenizer_config.json", tokenizer_class=name, auto_map=classes)
+def link(original: Path, path: Path) -> None:
+    path.symlink_to(original.resolve())
 
 
 def is_attached(source: Path, out: Path) -> bool:
     links = [out / name for name in weight_files(out)]
     return bool(links) and all(link.is_symlink() and link.resolve() == (source / link.name).resolve() for link in links)
+
+
+def write_all_code(out: Path) -> None:
+    write_code("modeling_kimi_k3.py", out)
+    write_code("tokenization_kimi.py", out)
+
+
+def copy_tokenizer_and_settings(source: Path, out: Path, place_vocabulary: Callable[[Path, Path], object]) -> None:
+    for name in SETTINGS:
+        if (source / name).exists():
+            shutil.copyfile(source / name, out / name)
+    if (source / VOCAB_FILE).exists():
+        place_vocabulary(source / VOCAB_FILE, out / VOCAB_FILE)
+        name = TikTokenTokenizer.__name__
+        classes = {"AutoTokenizer": [f"tokenization_kimi.{name}", None]}
+        copy_json(source, out, "tokenizer_config.json", tokenizer_class=name, auto_map=classes)
+
+
+def copy_config(source: Path, out: Path, model_type: str) -> None:
+    copy_json(source, out, "config.json", model_type=model_type, auto_map=auto_map(model_type))
 
 
 def copy_json(source: Path, target: Path, name: str, **changes: object) -> None:

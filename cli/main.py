@@ -9,6 +9,11 @@ from importlib import import_module
 from typing import NoReturn
 
 SOURCE_HELP = 'a checkpoint folder, a Hub id, or "demo"'
+ROUNDED_BY = {
+    "--bits": "KDA's and the latent projections, shared experts and the dense MLP",
+    "--mla-bits": "MLA's projections",
+    "--head-bits": "the head",
+}
 
 
 class Parser(argparse.ArgumentParser):
@@ -58,6 +63,11 @@ def build_parser() -> argparse.ArgumentParser:
     attach = add("attach", "attach", "Make OUT a remote-code checkpoint that links to SOURCE's weights.")
     attach.add_argument("source", metavar="SOURCE", help=SOURCE_HELP)
     attach.add_argument("out", metavar="OUT", help="a new folder, or one that attach made")
+    prepare = add("prepare", "prepare", "Copy SOURCE to OUT with an int8 or int4 trunk. Run it again to resume.")
+    prepare.add_argument("source", metavar="SOURCE", help=SOURCE_HELP)
+    prepare.add_argument("out", metavar="OUT", help="a new folder, or one that the same command began")
+    for option, matrices in ROUNDED_BY.items():
+        prepare.add_argument(option, type=int, choices=[8, 4], default=8, help=f"for {matrices}; default: 8")
     inspect = add("inspect", "report", "Check a checkpoint's files, and show where its weights would go.")
     inspect.add_argument("source", metavar="SOURCE", help=SOURCE_HELP)
     return parser

@@ -1,6 +1,7 @@
 """`kimi-k3 inspect`: whether a checkpoint is whole, what it holds, and what this machine would do with it."""
 
 import argparse
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +10,10 @@ from tqdm import tqdm
 
 from ..configuration_kimi_k3 import KDA, MLA
 from ..expert_store import PackedExperts
+from ..layers import PackedLinear, matrix_of
 from ..moe import LatentMoE
-from ..saving import weight_files
 from ..tokenization_kimi import VOCAB_FILE, TikTokenTokenizer
-from .source import find, load_model
+from .source import find, load_model, shard_files
 
 
 def size(count: float) -> str:
@@ -29,7 +30,7 @@ def inspect(args: argparse.Namespace) -> None:
 
 def describe_files(folder: Path, model: Any) -> dict[str, str]:
     config = model.config.get_text_config()
-    shards = [folder / name for name in weight_files(folder) if name.endswith(".safetensors")]
+    shards = shard_files(folder)
     vocabulary = f"none: there is no {VOCAB_FILE}"
     if (folder / VOCAB_FILE).exists():
         tokens = len(TikTokenTokenizer.from_pretrained(folder))
@@ -50,7 +51,11 @@ def describe_weights(model: Any) -> dict[str, str]:
     stores = [module.experts for module in model.modules() if isinstance(module, LatentMoE)]
     packed = sum(bank.nbytes for store in stores if isinstance(store, PackedExperts) for bank in store.banks.values())
     floats = sum(weight.nbytes for store in stores for weight in store.parameters())
-    trunk = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers())) - floats
+    unpacked = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers())) - floats
+    forms = Counter({str(model.dtype).removeprefix("torch."): unpacked})
+    for linear in (module for module in model.modules() if isinstance(module, PackedLinear)):
+        forms[linear.format.name] += matrix_of(linear).nbytes
+    trunk = forms.total()
     unread = 0 if model.all_tied_weights_keys else model.get_input_embeddings().weight.nbytes
     per_token = trunk - unread + (packed + floats) * config.num_experts_per_token / (config.num_experts or 1)
     free = psutil.virtual_memory().available
@@ -61,7 +66,8 @@ def describe_weights(model: Any) -> dict[str, str]:
     else:
         verdict = "less than one token needs, so each token is read from the disk"
     return {
-        "Trunk": f"{size(trunk)} of {str(model.dtype).removeprefix('torch.')}, mapped from the shards",
+        "Trunk": "".join(f"{size(count)} of {form}, " for form, count in forms.most_common())
+        + "mapped from the shards",
         "Experts": f"{size(packed)} of MXFP4, mapped read-only" if packed else f"{size(floats)} of floats",
         "Vision": f"{size(sum(tensor.nbytes for tensor in model.carried_tensors.values()))}, kept and not run",
         "Read per token": size(per_token),

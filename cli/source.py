@@ -5,9 +5,11 @@ import re
 from pathlib import Path
 from typing import Any
 
+import torch
 from huggingface_hub import snapshot_download
-from transformers.utils import logging
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, logging
 
+from ..checkpoint import read_index
 from ..configuration_kimi_k3 import KimiK3Config
 from ..demo import MODEL
 from ..modeling_kimi_k3 import KimiK3ForCausalLM, KimiK3ForConditionalGeneration
@@ -37,8 +39,39 @@ def read_json(path: Path) -> dict[str, Any]:
         raise ValueError(f"{path} is not a JSON object: {error}") from error
 
 
-def load_model(folder: Path, **options: Any) -> Any:
-    """With the installed code: nothing in the folder is run."""
+def output_folder(name: str, source: Path) -> Path:
+    out = Path(name).expanduser()
+    if out.resolve().is_relative_to(source.resolve()):
+        raise ValueError(f"OUT must lie outside {source}, which is never changed")
+    return out
+
+
+def shard_files(folder: Path) -> list[Path]:
+    """Those that from_pretrained reads: the single file if there is one, or else those of the index."""
+    index = folder / SAFE_WEIGHTS_INDEX_NAME
+    if (folder / SAFE_WEIGHTS_NAME).exists():
+        return [folder / SAFE_WEIGHTS_NAME]
+    if not index.exists():
+        raise FileNotFoundError(f"{folder} has neither {SAFE_WEIGHTS_NAME} nor {index.name}")
+    names = sorted(read_index(index))
+    for name in (name for name in names if Path(name).name != name):
+        raise ValueError(f"{index} lists {name}, and every shard must lie beside the index")
+    return [folder / name for name in names]
+
+
+def model_class(folder: Path) -> Any:
+    """The installed code: nothing in the folder is run."""
     whole = read_json(folder / "config.json").get("model_type") == KimiK3Config.model_type
+    return KimiK3ForConditionalGeneration if whole else KimiK3ForCausalLM
+
+
+def load_model(folder: Path, **options: Any) -> Any:
     logging.disable_progress_bar()  # mapping the weights takes no time worth a bar
-    return (KimiK3ForConditionalGeneration if whole else KimiK3ForCausalLM).from_pretrained(folder, **options)
+    return model_class(folder).from_pretrained(folder, **options)
+
+
+def blank_model(folder: Path) -> Any:
+    """The modules, with no weights."""
+    kind = model_class(folder)
+    with torch.device("meta"):
+        return kind(kind.config_class.from_pretrained(folder), backend="torch")

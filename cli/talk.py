@@ -3,7 +3,7 @@
 import argparse
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -41,7 +41,7 @@ class Speaker:
         if not (0 < len(known) < len(ids) and ids[: len(known)] == known):
             self.cache.reset()
         room, prompt = min(self.args.max_new_tokens, limit - len(ids)), torch.tensor([ids])
-        with self.progress() as bar, ReplyPrinter(self.tokenizer.reply_parser(prefix), bar.close) as printer:
+        with self.progress() as finish, ReplyPrinter(self.tokenizer.reply_parser(prefix), finish) as printer:
             output = self.model.generate(
                 prompt,
                 attention_mask=torch.ones_like(prompt),
@@ -65,8 +65,11 @@ class Speaker:
         return given and given | {"do_sample": True}
 
     @contextlib.contextmanager
-    def progress(self) -> Iterator[Any]:
-        """A bar over the layers, which shows if the prompt takes more than a moment."""
+    def progress(self) -> Iterator[Callable[[], None]]:
+        """A bar over the layers, which shows if the prompt takes more than a moment.
+
+        Gives a function that ends it, and removes the hooks, which would slow decoding.
+        """
         layers = self.model.base_model.layers
         with contextlib.ExitStack() as stack:
             bar = tqdm(desc="Reading the prompt", total=len(layers), unit="layer", delay=2, leave=False, disable=None)
@@ -77,7 +80,7 @@ class Speaker:
 
             for layer in layers[:-1]:  # a hook on the last would make it compute every position
                 stack.enter_context(layer.register_forward_hook(advance))
-            yield bar
+            yield stack.close
 
 
 def opening(args: argparse.Namespace) -> list[dict[str, Any]]:

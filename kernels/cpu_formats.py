@@ -1,63 +1,105 @@
-"""How each weight format becomes registers of floats, one step of a row at a time.
+"""How each weight format becomes registers, one step of a row at a time.
 
 A decoder gives a step's columns in whatever order is cheapest. Activations are put in that order once.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from . import cpu_vectors as vectors
 
-LANES, WIDTH = vectors.LANES, vectors.WIDTH
+LANES, WIDTH, FLOATS, WORDS, BYTES = vectors.LANES, vectors.WIDTH, vectors.FLOATS, vectors.WORDS, vectors.BYTES
+Code, Value, every = vectors.Code, vectors.Value, vectors.every
 STEP = 8 * LANES  # the columns that one register of four-bit codes holds
-FLOAT32, BFLOAT16, MXFP4 = range(3)
+BY_LANE = np.arange(STEP).reshape(LANES, 8).T.flatten()  # each lane of the eight registers holds adjacent columns
+MAGNITUDES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+MXFP4_CODES, MXFP4_SCALES = np.append(MAGNITUDES, -MAGNITUDES), np.append(2.0 ** np.arange(-127, 128), np.nan)
+
+
+class Nibbles(NamedTuple):
+    """A four-bit format as small unsigned bytes: a weight is `(byte - zero) * unit * its lane's scale`."""
+
+    zero: int
+    unit: float
+    to_bytes: Callable[[Code, Value], list[Value]]
+    lane_scales: Callable[[Code, Value], Value]
 
 
 class Format(NamedTuple):
     code_bits: int
-    columns_per_scale: int  # 0 without scales
-    decode: Callable[[vectors.Code, vectors.Value, vectors.Value], list[vectors.Value]]
+    decode: Callable[[Code, Value, Value], list[Value]]
     order: np.ndarray  # the column of each decoded value
+    scale_size: int = 0  # in bytes
+    group: int = 0  # the columns that share a scale, or 0 for a whole row, whose scale `decode` leaves out
+    nibbles: Nibbles | None = None
 
     @property
     def code_bytes(self) -> int:
         return STEP * self.code_bits // 8
 
     @property
-    def scale_bytes(self) -> int:
-        return self.columns_per_scale and STEP // self.columns_per_scale
+    def has_row_scale(self) -> bool:
+        return bool(self.scale_size) and not self.group
+
+    def step_at(self, code: Code, codes: Value, scales: Value, step: Value) -> tuple[Value, Value]:
+        """Where a step's codes and scales lie, given where its row's do."""
+        if self.group > STEP:
+            scales = code.at(scales, code.builder.udiv(step, vectors.I64(self.group // STEP)), self.scale_size)
+        elif self.group:
+            scales = code.at(scales, step, STEP // self.group * self.scale_size)
+        return code.at(codes, step, self.code_bytes), scales
 
 
-def decode_float32(code: vectors.Code, codes: vectors.Value, scales: vectors.Value) -> list[vectors.Value]:
-    return [code.load(vectors.FLOATS, codes, WIDTH * register) for register in range(8)]
+def decode_float32(code: Code, codes: Value, scales: Value) -> list[Value]:
+    return [code.load(FLOATS, codes, WIDTH * register) for register in range(8)]
 
 
-def decode_bfloat16(code: vectors.Code, codes: vectors.Value, scales: vectors.Value) -> list[vectors.Value]:
-    return [half for register in range(4) for half in code.widen(code.load(vectors.WORDS, codes, WIDTH * register))]
+def decode_bfloat16(code: Code, codes: Value, scales: Value) -> list[Value]:
+    return [half for register in range(4) for half in code.widen(code.load(WORDS, codes, WIDTH * register))]
 
 
-def mxfp4_tables() -> bytes:
+def decode_int8(code: Code, codes: Value, scales: Value) -> list[Value]:
+    parts = (code.load(vectors.Vector(vectors.I8, LANES), codes, LANES * register) for register in range(8))
+    return [code.builder.sitofp(code.builder.sext(part, WORDS), FLOATS) for part in parts]
+
+
+def low_and_high_nibbles(code: Code, codes: Value) -> list[Value]:
+    packed = code.load(BYTES, codes)
+    return [code.builder.and_(packed, every(BYTES, 15)), code.builder.lshr(packed, every(BYTES, 4))]
+
+
+def int4_scales(code: Code, scales: Value) -> Value:
+    return code.join([code.splat(scales, 4 * group, min(LANES, 8)) for group in range(max(1, STEP // 64))])
+
+
+def decode_int4(code: Code, codes: Value, scales: Value) -> list[Value]:
+    builder, scale = code.builder, int4_scales(code, scales)
+    signed = builder.bitcast(builder.xor(code.load(BYTES, codes), every(BYTES, 0x88 - 256)), WORDS)
+    parts = (builder.ashr(builder.shl(signed, every(WORDS, 28 - 4 * j)), every(WORDS, 28)) for j in range(8))
+    return [builder.fmul(builder.sitofp(part, FLOATS), scale) for part in parts]
+
+
+def by_block_scale(code: Code, scales: Value, name: str, table: np.ndarray) -> list[Value]:
+    """Sixteen bytes are one MXFP4 block. Each 16 bytes of a `[256, ...]` table, picked by each block's scale."""
+    start, size = code.table(name, table.tobytes()), table.nbytes // 256
+    picks = (code.builder.zext(code.load(vectors.I8, scales, block), vectors.I64) for block in range(WIDTH // 16))
+    entries, sixteen = [code.at(start, pick, size) for pick in picks], vectors.Vector(vectors.I8, 16)
+    return [code.join([code.load(sixteen, entry, offset) for entry in entries]) for offset in range(0, size, 16)]
+
+
+def mxfp4_tables() -> np.ndarray:
     """For each scale, the 16 scaled codes as bf16, which holds them exactly: the low bytes, then the high ones."""
-    magnitudes = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])
-    scales = np.append(2.0 ** np.arange(-127, 128), np.nan)
     with np.errstate(over="ignore"):
-        values = np.outer(scales, [*magnitudes, *-magnitudes]).astype("<f4")
-    return values.view(np.uint8).reshape(256, 16, 4)[..., 2:].transpose(0, 2, 1).tobytes()
+        values = np.outer(MXFP4_SCALES, MXFP4_CODES).astype("<f4")
+    return values.view(np.uint8).reshape(256, 16, 4)[..., 2:].transpose(0, 2, 1)
 
 
-def decode_mxfp4(code: vectors.Code, codes: vectors.Value, scales: vectors.Value) -> list[vectors.Value]:
-    """Sixteen bytes are one block, and a byte shuffle looks up in sixteen bytes: each block gets its scale's table."""
-    builder, tables = code.builder, code.table("mxfp4_tables", mxfp4_tables())
-    block_scales = [builder.zext(code.load(vectors.I8, scales, block), vectors.I64) for block in range(WIDTH // 16)]
-    sixteen = type(vectors.BYTES)(vectors.I8, 16)
-    low, high = (
-        code.join([code.load(sixteen, code.at(tables, scale, 32), offset) for scale in block_scales])
-        for offset in (0, 16)
-    )
-    packed, values = code.load(vectors.BYTES, codes), []
-    for nibbles in builder.and_(packed, vectors.BYTES([15] * WIDTH)), builder.lshr(packed, vectors.BYTES([4] * WIDTH)):
+def decode_mxfp4(code: Code, codes: Value, scales: Value) -> list[Value]:
+    (low, high), values = by_block_scale(code, scales, "mxfp4_values", mxfp4_tables()), []
+    for nibbles in low_and_high_nibbles(code, codes):
         low_bytes, high_bytes = code.lookup(low, nibbles), code.lookup(high, nibbles)
         for half in 0, 1:
             values += code.widen(code.shuffle(low_bytes, high_bytes, vectors.interleaving(half)))
@@ -71,12 +113,24 @@ def mxfp4_order() -> np.ndarray:
     )
 
 
-FORMATS = {
-    FLOAT32: Format(32, 0, decode_float32, np.arange(STEP)),
-    BFLOAT16: Format(16, 0, decode_bfloat16, np.arange(STEP).reshape(4, LANES, 2).transpose(0, 2, 1).flatten()),
-    MXFP4: Format(4, 32, decode_mxfp4, mxfp4_order()),
+def mxfp4_bytes(code: Code, codes: Value) -> list[Value]:
+    table = BYTES([int(2 * value) + 12 for value in MXFP4_CODES] * (WIDTH // 16))
+    return [code.lookup(table, nibbles) for nibbles in low_and_high_nibbles(code, codes)]
+
+
+def mxfp4_scales(code: Code, scales: Value) -> Value:
+    (four_each,) = by_block_scale(code, scales, "mxfp4_scales", MXFP4_SCALES.astype("<f4").repeat(4))
+    return code.builder.bitcast(four_each, FLOATS)
+
+
+# By the dtype or the packed format's name. Compiled code knows a format by its `kind`, which is its place here.
+NAMED: dict[Any, Format] = {
+    torch.float32: Format(32, decode_float32, np.arange(STEP)),
+    torch.bfloat16: Format(16, decode_bfloat16, np.arange(STEP).reshape(4, LANES, 2).transpose(0, 2, 1).flatten()),
+    "int8": Format(8, decode_int8, np.arange(STEP), 4),
+    "int4-g64": Format(4, decode_int4, BY_LANE, 4, 64, Nibbles(8, 1, low_and_high_nibbles, int4_scales)),
+    "MXFP4": Format(4, decode_mxfp4, mxfp4_order(), 1, 32, Nibbles(12, 0.5, mxfp4_bytes, mxfp4_scales)),
 }
-# The same as arrays, which compiled code can index.
-ORDERS = np.stack([form.order for form in FORMATS.values()]).astype(np.int64)
-CODE_BYTES = np.array([form.code_bytes for form in FORMATS.values()], dtype=np.int64)
-SCALE_BYTES = np.array([form.scale_bytes for form in FORMATS.values()], dtype=np.int64)
+FORMATS, KINDS = list(NAMED.values()), {name: kind for kind, name in enumerate(NAMED)}
+ORDERS = np.stack([form.order for form in FORMATS]).astype(np.int64)
+CODE_BITS, SCALE_SIZES, GROUPS = np.array([(f.code_bits, f.scale_size, f.group) for f in FORMATS], np.int64).T.copy()

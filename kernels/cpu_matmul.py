@@ -1,201 +1,221 @@
-"""Products of activations with float32, bf16 or MXFP4 matrices, read where they lie and summed in float32.
+"""Products of activations with float or packed matrices, which are read where they lie and summed in float32.
 
-A job is one matrix and up to JOB_TOKENS rows of activations. Workers first lay out the activations for the inner
-loops, and then take tasks: BLOCK_ROWS rows of one job's matrix.
+A job is one matrix and up to JOB_TOKENS rows of activations. The worker has three stages: it lists the jobs, lays out
+their activations for the inner loops, and multiplies.
 """
 
 from array import array
-from collections.abc import Iterable
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
+from . import cpu_blocks as blocks
 from . import cpu_formats as formats
+from . import cpu_launch as launch
 from . import cpu_runtime as runtime
 from . import cpu_tiles as tiles
 
-LANES, STEP, PANEL, DEPTH, PITCH = tiles.LANES, tiles.STEP, tiles.PANEL, tiles.DEPTH, tiles.PITCH
-TILE_ROWS, DOT_TOKENS = tiles.TILE_ROWS, tiles.DOT_TOKENS
-floats, integers, octets, helper = runtime.floats, runtime.integers, runtime.octets, runtime.helper
+LANES, STEP, PANEL, BLOCK_ROWS, FEW_TOKENS = tiles.LANES, tiles.STEP, tiles.PANEL, tiles.BLOCK_ROWS, blocks.FEW_TOKENS
+integers, helper, round_up = runtime.integers, runtime.helper, runtime.round_up
 
-BLOCK_ROWS = 96
 JOB_TOKENS = 512
-FEW_TOKENS = 8  # up to here, decoding the weights again costs less than tiles that are partly empty
-# A job's record: its matrix, its first row in the input and the output, their number, and its first laid-out row.
-CODES, SCALES, FIRST, TOKENS, SLOT, JOB_FIELDS = range(6)
-SUMS_ROOM, BLOCK_ROOM = BLOCK_ROWS * JOB_TOKENS, BLOCK_ROWS * PITCH
+UNIT_ROWS = 12  # threads share a matrix in multiples of this
+READ_COST = 3  # of a weight, in multiplications
+PARTS_PER_THREAD = 4
+# A job: its matrix, its first row of the output, their number, its first laid-out row, and the cost of those before.
+MATRIX, FIRST, TOKENS, SLOT, COST, JOB_FIELDS = range(6)
+SUMS_ROOM, BLOCK_ROOM = BLOCK_ROWS * JOB_TOKENS, BLOCK_ROWS * tiles.PITCH
+# With these, torch's own bf16 product of many rows is faster than float32 multiplications can be.
+HAS_BF16_PRODUCTS = bool({"amx-bf16", "avx512bf16"} & runtime.vectors.FEATURES)
+BF16_PRODUCT_ROWS = 32
 
 
-def multiply(x: Tensor, kind: int, rows: int, groups: Iterable[tuple[int, int, int]]) -> Tensor:
-    """Each group is the address of a dense matrix's codes, that of its scales, and how many rows of `x` it takes."""
-    x, columns = x.contiguous(), x.shape[-1]
-    out = x.new_empty((*x.shape[:-1], rows))
-    jobs, first, slots = array("q", [0]), 0, 0  # the first word counts the tasks that are taken
-    for codes, scales, count in groups:
-        while count > 0:
-            tokens = min(count, JOB_TOKENS)
-            jobs.extend((codes, scales, first, tokens, slots))
-            slots += tokens if tokens <= FEW_TOKENS else -(-tokens // PANEL) * PANEL
-            first, count = first + tokens, count - tokens
-    if first * columns != x.numel():
-        raise ValueError(f"The groups take {first} rows of an input of the shape {list(x.shape)}")
-    padded, count, size = -(-columns // STEP) * STEP, len(jobs) // JOB_FIELDS, x.element_size()
-    workers = runtime.workers_for(first * rows * columns // 8)
-    room = SUMS_ROOM + BLOCK_ROOM + padded * (1 if padded == columns else BLOCK_ROWS + 1)
-    memory = runtime.scratch(slots * padded + workers * room)
-    laid, table = memory.data_ptr(), jobs.buffer_info()[0]
-    shared = (table, count, kind, columns, laid, laid + 4 * slots * padded, 4 * room, size)
-    lay_out(min(workers, runtime.workers_for(first * columns)), *shared, x.data_ptr())
-    run_tasks(workers, *shared, out.data_ptr(), rows)
+class Matrices(NamedTuple):
+    """Matrices of one format and shape. `addresses` has that of the codes and that of the scales for each."""
+
+    kind: int
+    rows: int
+    columns: int
+    addresses: array
+
+
+def describe(weight: Any) -> Matrices:
+    """A contiguous float tensor, or a `PackedMatrix`."""
+    rows, columns = weight.shape
+    if isinstance(weight, Tensor):
+        return Matrices(formats.KINDS[weight.dtype], rows, columns, array("q", (weight.data_ptr(), 0)))
+    return Matrices(formats.KINDS[weight.format.name], rows, columns, array("q", weight.addresses()))
+
+
+def dense(weight: Any) -> Any:
+    return weight.contiguous() if isinstance(weight, Tensor) else weight
+
+
+def linear(x: Tensor, weight: Any) -> Tensor:
+    many = HAS_BF16_PRODUCTS and x.numel() >= BF16_PRODUCT_ROWS * x.shape[-1]
+    if many and isinstance(weight, Tensor) and x.dtype == weight.dtype == torch.bfloat16:
+        return torch.nn.functional.linear(x, weight)
+    weight = dense(weight)
+    return multiply(x, describe(weight), x.shape[:-1], x.dtype)
+
+
+def float_linear(x: Tensor, weight: Tensor) -> Tensor:
+    weight = weight.contiguous()
+    return multiply(x, describe(weight), x.shape[:-1], torch.float32)
+
+
+def grouped_linear(x: Tensor, bank: Any, ids: Tensor, sources: Tensor | None) -> Tensor:
+    matrices = Matrices(formats.KINDS[bank.form], bank.shape[0], bank.shape[1], bank.addresses())
+    ids, sources = launch.indices(ids, len(bank)), None if sources is None else launch.indices(sources, len(x))
+    launch.expect(x, len(x), matrices.columns)
+    launch.expect(ids, len(x if sources is None else sources))
+    return multiply(x, matrices, ids.shape, x.dtype, ids, sources)
+
+
+def multiply(
+    x: Tensor,
+    matrices: Matrices,
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    ids: Tensor | None = None,
+    sources: Tensor | None = None,
+) -> Tensor:
+    """Output row `r` is `x[sources[r]]` times the matrix `ids[r]`. Without ids, the matrices take turns."""
+    kind, rows, columns, addresses = matrices
+    if x.shape[-1] != columns:
+        raise ValueError(f"An input of the shape {list(x.shape)} does not fit a matrix of {columns} columns")
+    x, out = x.contiguous(), launch.empty((*shape, rows), dtype)
+    tokens, count, padded = out.numel() // rows, len(addresses) // 2, round_up(columns, STEP)
+    jobs = tokens if ids is not None else count + tokens // JOB_TOKENS
+    table = round_up(2 * JOB_FIELDS * (jobs + 1), 16)
+    common = launch.common(table + padded * (tokens + min(jobs, tokens // (FEW_TOKENS + 1)) * PANEL))
+    parts = launch.parts_for(rows * columns * (tokens + READ_COST * min(count, tokens)) // 8, PARTS_PER_THREAD)
+    tapers = parts > 2 and parts > 2 * launch.thread_count()
+    stages = (
+        1,
+        launch.parts_for(tokens * columns),
+        parts if tapers or parts == 1 else min(parts, launch.thread_count()),
+    )
+    room = SUMS_ROOM + BLOCK_ROOM + blocks.padding_room(BLOCK_ROWS, columns)
+    sizes = (kind, rows, columns, tokens, count, 4 * table, int(tapers))
+    product(stages, room, x, out, addresses, ids, sources, common, *sizes)
     return out
 
 
-@runtime.Worker
-def lay_out(
-    index: int, workers: int, table: int, count: int, kind: int, columns: int, laid: int, rooms: int, room: int,
-    size: int, x: int,
-) -> None:  # fmt: skip
-    """As floats in the format's order: `[steps, tokens, STEP]` for few tokens, else panels `[columns, PANEL]`."""
-    padded, line, turn = (columns + STEP - 1) // STEP * STEP, rooms + index * room, 0
-    values, order = floats(line), formats.ORDERS[kind]
-    for number in range(count):
-        job = integers(table + 8 + 8 * JOB_FIELDS * number)
-        few = job[TOKENS] <= FEW_TOKENS
-        width = job[TOKENS] if few else PANEL
-        for start in range(0, job[TOKENS], width):
-            turn += 1
-            if turn % workers != index:
-                continue
-            present = min(width, job[TOKENS] - start)
-            for column in range(0, padded, STEP):
-                taken = min(STEP, columns - column)
-                if taken < STEP or present < width:
-                    runtime.clear(line, width * STEP)
-                for token in range(present):
-                    runtime.read(
-                        x, size, (job[FIRST] + start + token) * columns + column, taken, line + 4 * STEP * token
-                    )
-                target = floats(laid + 4 * ((job[SLOT] + start) * padded + column * width))
-                if few:
-                    for token in range(width):
-                        for place in range(STEP):
-                            target[token * STEP + place] = values[token * STEP + order[place]]
-                else:
-                    for place in range(STEP):
-                        source = order[place]
-                        for token in range(PANEL):
-                            target[place * PANEL + token] = values[token * STEP + source]
+class Product(NamedTuple):
+    kind: int
+    rows: int
+    columns: int
+    jobs: int  # they end with one of no tokens
+    laid: int
+    spacing: int  # between a job's rows of the input and the output
 
 
-@runtime.Worker
-def run_tasks(
-    index: int, workers: int, table: int, count: int, kind: int, columns: int, laid: int, rooms: int, room: int,
-    size: int, out: int, rows: int,
+@launch.Worker
+def product(
+    part: int, parts: int, room: int, x: int, out: int, addresses: int, ids: int, sources: int, common: int, kind: int,
+    rows: int, columns: int, tokens: int, count: int, table_size: int, tapers: int, stage: int,
 ) -> None:  # fmt: skip
-    steps, blocks = (columns + STEP - 1) // STEP, (rows + BLOCK_ROWS - 1) // BLOCK_ROWS
-    code_step, scale_step = formats.CODE_BYTES[kind], formats.SCALE_BYTES[kind]
-    code_row, scale_row = columns * code_step // STEP, columns * scale_step // STEP
-    sums = rooms + index * room
-    block = sums + 4 * SUMS_ROOM
+    work = Product(kind, rows, columns, common, common + table_size, 1 if ids else count)
+    if stage == 0:
+        list_jobs(work, ids, tokens)
+    elif stage == 1:
+        lay_out(work, part, parts, room, x, sources)
+    else:
+        multiply_share(work, part, parts, tapers, room, addresses, out)
+
+
+@helper
+def list_jobs(work: Product, ids: int, tokens: int) -> None:
+    record, first, slot, cost, each = work.jobs, 0, 0, 0, tokens // work.spacing
     while True:
-        task = runtime.take_ticket(table)
-        if task >= count * blocks:
+        job, count = integers(record), 0
+        if first < tokens and ids:
+            while count < min(JOB_TOKENS, tokens - first) and integers(ids)[first + count] == integers(ids)[first]:
+                count += 1
+            job[MATRIX], job[FIRST] = integers(ids)[first], first
+        elif first < tokens:
+            count = min(JOB_TOKENS, each - first % each)
+            job[MATRIX], job[FIRST] = first // each, first // each + first % each * work.spacing
+        job[TOKENS], job[SLOT], job[COST] = count, slot, cost
+        if count == 0:
             return
-        job, top = integers(table + 8 + 8 * JOB_FIELDS * (task // blocks)), task % blocks * BLOCK_ROWS
-        height, x = min(BLOCK_ROWS, rows - top), laid + 4 * job[SLOT] * steps * STEP
-        codes, scales = job[CODES] + top * code_row, job[SCALES] + top * scale_row
-        if columns % STEP:  # the inner loops read whole steps
-            codes = pad_rows(codes, code_row, height, steps * code_step, block + 4 * BLOCK_ROOM)
-            scales = pad_rows(scales, scale_row, height, steps * scale_step, codes + height * steps * code_step)
-        target = out + size * (job[FIRST] * rows + top)
-        if job[TOKENS] <= FEW_TOKENS:
-            few_tokens(kind, codes, scales, height, steps, x, job[TOKENS], sums, block)
-            for token in range(job[TOKENS]):
-                runtime.write(sums + 4 * BLOCK_ROWS * token, height, target, size, token * rows)
-        else:
-            many_tokens(kind, codes, scales, height, steps, x, job[TOKENS], sums, block)
-            for token in range(job[TOKENS]):
-                column, line = floats(sums + 4 * (token // PANEL * PANEL * BLOCK_ROWS + token % PANEL)), floats(block)
-                for row in range(height):
-                    line[row] = column[row * PANEL]
-                runtime.write(block, height, target, size, token * rows)
+        slot += count if count <= FEW_TOKENS else round_up(count, PANEL)
+        record, first, cost = record + 8 * JOB_FIELDS, first + count, cost + count + READ_COST
 
 
 @helper
-def pad_rows(source: int, length: int, rows: int, padded: int, target: int) -> int:
-    for row in range(rows):
-        old, new = octets(source + row * length), octets(target + row * padded)
-        for i in range(length):
-            new[i] = old[i]
-        for i in range(length, padded):
-            new[i] = 0
-    return target
+def lay_out(work: Product, part: int, parts: int, line: int, x: int, sources: int) -> None:
+    """As the format's loops read them: `[steps, tokens, STEP]` for few tokens, else panels `[columns, PANEL]`."""
+    record, padded, turn = work.jobs, round_up(work.columns, STEP), 0
+    while integers(record)[TOKENS]:
+        job = integers(record)
+        record, tokens, few = record + 8 * JOB_FIELDS, job[TOKENS], job[TOKENS] <= FEW_TOKENS
+        for start in range(0, tokens, PANEL):
+            turn += 1
+            if turn % parts != part:
+                continue
+            present, target = min(PANEL, tokens - start), work.laid + 4 * (job[SLOT] + start) * padded
+            for column in range(0, padded, tiles.DEPTH):
+                width, taken = min(tiles.DEPTH, padded - column), min(tiles.DEPTH, work.columns - column)
+                for token in range(present):
+                    row, values = job[FIRST] + (start + token) * work.spacing, line + 4 * token * tiles.PITCH
+                    runtime.read(x, (integers(sources)[row] if sources else row) * work.columns + column, taken, values)
+                    runtime.clear(values + 4 * taken, width - taken)
+                    place = target + 4 * (column * tokens + token * STEP) if few else values
+                    tiles.arrange(work.kind, few, values, width // STEP, place, tokens if few else 1)
+                if not few:
+                    runtime.clear(line + 4 * present * tiles.PITCH, -present % LANES * tiles.PITCH)
+                    transpose(line, tiles.PITCH, present, width, target + 4 * column * PANEL, PANEL)
 
 
 @helper
-def few_tokens(
-    kind: int, codes: int, scales: int, height: int, steps: int, x: int, tokens: int, sums: int, spare: int
-) -> None:
-    """`sums[token, BLOCK_ROWS]`. The rows read together lie far apart, so that each is one long stream."""
-    code_row, scale_row = steps * formats.CODE_BYTES[kind], steps * formats.SCALE_BYTES[kind]
-    passes = (tokens + DOT_TOKENS - 1) // DOT_TOKENS
-    results, totals = floats(spare), floats(sums)
-    for part in range(passes):
-        first = tokens * part // passes
-        count = tokens * (part + 1) // passes - first
-        gap = (height + tiles.DOT_ROWS[count] - 1) // tiles.DOT_ROWS[count]
-        for top in range(gap):
-            inputs, last = x + 4 * first * STEP, height - 1 - top
-            tiles.dot_rows(
-                kind, count, codes + top * code_row, scales + top * scale_row, steps, gap, last, inputs, tokens, spare
-            )
-            for stream in range(last // gap + 1):
-                for token in range(count):
-                    totals[(first + token) * BLOCK_ROWS + top + stream * gap] = results[stream * count + token]
+def transpose(source: int, source_pitch: int, height: int, width: int, target: int, target_pitch: int) -> None:
+    """In whole squares."""
+    for top in range(0, height, LANES):
+        for left in range(0, width, LANES):
+            square, place = source + 4 * (top * source_pitch + left), target + 4 * (left * target_pitch + top)
+            tiles.transpose(square, source_pitch, place, target_pitch)
 
 
 @helper
-def many_tokens(
-    kind: int, codes: int, scales: int, height: int, steps: int, x: int, tokens: int, sums: int, block: int
-) -> None:
-    """`sums[panel, BLOCK_ROWS, PANEL]`, a band of rows at a time.
-
-    With few panels, reading the weights is the cost, and a narrow band reads them as a few long streams. With many,
-    reading the panels is, and a wide band reads them less often.
-    """
-    panels = (tokens + PANEL - 1) // PANEL
-    runtime.clear(sums, panels * BLOCK_ROWS * PANEL)
-    for top in range(0, height, TILE_ROWS * panels):
-        first_codes = codes + top * steps * formats.CODE_BYTES[kind]
-        first_scales = scales + top * steps * formats.SCALE_BYTES[kind]
-        band = min(TILE_ROWS * panels, height - top)
-        multiply_band(kind, first_codes, first_scales, band, steps, x, tokens, sums + 4 * top * PANEL, block)
+def multiply_share(work: Product, part: int, parts: int, tapers: int, room: int, addresses: int, out: int) -> None:
+    """A part is one run of rows, so that its reads are long. If parts taper, the threads still finish together."""
+    record, units = work.jobs, (work.rows + UNIT_ROWS - 1) // UNIT_ROWS
+    while integers(record)[TOKENS]:
+        record += 8 * JOB_FIELDS
+    whole, record = integers(record)[COST] * units, work.jobs
+    begin, end = boundary(whole, part, parts, tapers), boundary(whole, part + 1, parts, tapers)
+    while integers(record)[COST] * units < end:
+        job = integers(record)
+        before, cost = job[COST] * units, job[TOKENS] + READ_COST
+        matrix, bottom = integers(addresses + 16 * job[MATRIX]), min(work.rows, (end - before) // cost * UNIT_ROWS)
+        for top in range(max(0, begin - before) // cost * UNIT_ROWS, bottom, BLOCK_ROWS):
+            height, spare = min(BLOCK_ROWS, bottom - top), room + 4 * (SUMS_ROOM + BLOCK_ROOM)
+            rows = blocks.rows_of(work.kind, matrix[0], matrix[1], work.columns, top, height, spare)
+            x = work.laid + 4 * job[SLOT] * rows.steps * STEP
+            multiply_block(rows, x, job[TOKENS], room, out, job[FIRST] * work.rows + top, work.spacing * work.rows)
+        record += 8 * JOB_FIELDS
 
 
 @helper
-def multiply_band(
-    kind: int, codes: int, scales: int, height: int, steps: int, x: int, tokens: int, sums: int, block: int
-) -> None:
-    """A panel stays in the first cache while the decoded block passes over it."""
-    code_step, scale_step = formats.CODE_BYTES[kind], formats.SCALE_BYTES[kind]
-    panels, panel_bytes = (tokens + PANEL - 1) // PANEL, 4 * steps * STEP * PANEL
-    share = 4 * DEPTH * PANEL * TILE_ROWS // BLOCK_ROWS  # of the next panel, for each tile to fetch
-    runtime.clear(block + 4 * height * PITCH, -height % TILE_ROWS * PITCH)
-    for step in range(0, steps, DEPTH // STEP):
-        taken = min(DEPTH // STEP, steps - step)
-        for row in range(height):
-            at = row * steps + step
-            tiles.decode_row(kind, codes + at * code_step, scales + at * scale_step, taken, block + 4 * row * PITCH)
-        start = x + 4 * step * STEP * PANEL
-        for panel in range(panels):
-            values, registers = start + panel * panel_bytes, 2 if tokens - panel * PANEL > LANES else 1
-            ahead = values + panel_bytes if panel + 1 < panels else start + 4 * DEPTH * PANEL
-            for top in range(0, height, TILE_ROWS):
-                for offset in range(0, share, 64):
-                    runtime.prefetch(ahead + top // TILE_ROWS * share + offset)
-                for row in range(top + panel, top + TILE_ROWS, panels):  # the next block's weights
-                    at = row * steps + step + taken
-                    runtime.prefetch(scales + at * scale_step)
-                    for offset in range(0, taken * code_step + 1, 64):
-                        runtime.prefetch(codes + at * code_step + offset)
-                tile = sums + 4 * (panel * BLOCK_ROWS + top) * PANEL
-                tiles.multiply_tile(registers, block + 4 * top * PITCH, values, taken * STEP, tile)
+def boundary(whole: int, part: int, parts: int, tapers: int) -> int:
+    return whole - whole * (parts - part) ** 2 // parts**2 if tapers else whole * part // parts
+
+
+@helper
+def multiply_block(rows: blocks.Rows, x: int, tokens: int, sums: int, out: int, first: int, pitch: int) -> None:
+    block, few = sums + 4 * SUMS_ROOM, tokens <= FEW_TOKENS
+    if few:
+        blocks.few_tokens(rows, x, tokens, sums)
+    else:
+        blocks.many_tokens(rows, x, tokens, sums, block)
+    for start in range(0, tokens, PANEL):
+        present = min(PANEL, tokens - start)
+        if not few:
+            transpose(sums + 4 * start * BLOCK_ROWS, PANEL, rows.height, present, block, BLOCK_ROWS)
+        for token in range(present):
+            line = (sums if few else block) + 4 * token * BLOCK_ROWS
+            runtime.write(line, rows.height, out, first + (start + token) * pitch)

@@ -4,19 +4,19 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from . import cpu_digits as digits
 from . import cpu_formats as formats
 from . import cpu_runtime as runtime
 from . import cpu_vectors as vectors
 
 LANES, WIDTH, FLOATS, I64 = vectors.LANES, vectors.WIDTH, vectors.FLOATS, vectors.I64
-STEP = formats.STEP
-Code = vectors.Code
-Value = vectors.Value
-INT, VOID = runtime.types.int64, runtime.types.void
+STEP, Format, Code, Value, VOID = formats.STEP, formats.Format, vectors.Code, vectors.Value, runtime.VOID
+
+BLOCK_ROWS = 96  # of a matrix, whose sums are held at a time
 
 # Few tokens: weights are decoded in registers, from several rows at once to keep the memory bus full.
 DOT_TOKENS = 4
-DOT_ROWS = (0, 4, 3, 2, 2) if vectors.REGISTERS == 16 else (0, 4, 4, 4, 4)  # by the number of tokens
+DOT_ROWS = (0, 4, 4, 3, 2) if vectors.REGISTERS == 16 else (0, 4, 4, 4, 4)  # by the number of tokens
 PREFETCH_BYTES = 1024
 
 # Many tokens: weights are decoded into a block of floats, DEPTH columns at a time, and broadcast from there.
@@ -25,119 +25,162 @@ PANEL = 2 * LANES  # tokens in a tile
 DEPTH = 256
 PITCH = DEPTH + 16  # floats between a block's rows, so that they fall in different cache sets
 UNROLL = 4
+FETCHES = -(-4 * UNROLL * TILE_ROWS // 64)  # prefetches in a round of a tile, enough to keep up with float32
 
 
-def switch(code: Code, selector: Value, cases: dict[int, Callable[[], None]]) -> None:
-    builder = code.builder
-    done = builder.append_basic_block("chosen")
-    table = builder.switch(selector, done)
-    for key, emit in cases.items():
-        table.add_case(I64(key), block := builder.append_basic_block("case"))
-        builder.position_at_end(block)
-        emit()
-        builder.branch(done)
-    builder.position_at_end(done)
+def for_each_shape(code: Code, kind: Value, tokens: Value, counts: range, emit: Callable[[Format, int], None]) -> None:
+    cases = {
+        index * counts.stop + count: functools.partial(emit, form, count)
+        for index, form in enumerate(formats.FORMATS)
+        for count in counts
+    }
+    code.switch(code.builder.add(code.builder.mul(kind, I64(counts.stop)), tokens), cases)
 
 
-def decode_step(code: Code, form: formats.Format, codes: Value, scales: Value, step: Value) -> list[Value]:
-    return form.decode(code, code.at(codes, step, form.code_bytes), code.at(scales, step, form.scale_bytes))
+@runtime.primitive(VOID)
+def arrange(code: Code, kind: Any, few: Any, source: Any, steps: Any, target: Any, gap: Any) -> None:
+    """Put steps of a token's floats `gap` steps apart, as the format's loops read them. `few` is 1 or 0."""
 
+    def emit(form: Format, is_few: int) -> None:
+        nibbles = digits.nibbles_of(form) if is_few else None
 
-@runtime.primitive(VOID, *[INT] * 10)
-def dot_rows(
-    code: Code,
-    kind: Any,
-    tokens: Any,
-    codes: Any,
-    scales: Any,
-    steps: Any,
-    gap: Any,
-    last: Any,
-    x: Any,
-    every: Any,
-    out: Any,
-) -> None:
-    """`out[row, token]` for DOT_ROWS rows that lie `gap` rows apart, none of them more than `last` rows on.
-
-    `x` is `[steps, every, STEP]`, of which the first `tokens` are used.
-    """
-    builder = code.builder
-
-    def emit(form: formats.Format, count: int) -> None:
-        rows, chains = DOT_ROWS[count], 2 if count == 1 else 1  # separate sums hide the latency of each addition
-        offsets = [code.call("llvm.smin.i64", I64, builder.mul(gap, I64(row)), last) for row in range(rows)]
-        firsts = [builder.mul(offset, steps) for offset in offsets]
-        row_codes = [code.at(code.pointer(codes), first, form.code_bytes) for first in firsts]
-        row_scales = [code.at(code.pointer(scales), first, form.scale_bytes) for first in firsts]
-
-        def body(step: Value, sums: list[Value]) -> list[Value]:
-            sums, inputs = list(sums), code.at(code.pointer(x), builder.mul(step, every), 4 * STEP)
-            for row in range(rows):
-                code.fence()
-                for line in range(0, form.code_bytes, 64):
-                    code.prefetch(code.at(row_codes[row], step, form.code_bytes), line + PREFETCH_BYTES)
-                for part, weights in enumerate(decode_step(code, form, row_codes[row], row_scales[row], step)):
-                    for token in range(count):
-                        values = code.load(FLOATS, inputs, 4 * STEP * token + WIDTH * part)
-                        slot = (row * count + token) * chains + part % chains
-                        sums[slot] = code.fma(weights, values, sums[slot])
-            return sums
-
-        sums = code.fold(steps, [FLOATS(None)] * (rows * count * chains), body)
-        for slot in range(rows * count):
-            vector = sums[slot] if chains == 1 else builder.fadd(sums[2 * slot], sums[2 * slot + 1])
-            code.store(code.total(vector), code.pointer(out), 4 * slot)
-
-    switch(
-        code,
-        builder.add(builder.mul(kind, I64(DOT_TOKENS)), tokens),
-        {
-            key * DOT_TOKENS + count: functools.partial(emit, form, count)
-            for key, form in formats.FORMATS.items()
-            for count in range(1, DOT_TOKENS + 1)
-        },
-    )
-
-
-@runtime.primitive(VOID, *[INT] * 5)
-def decode_row(code: Code, kind: Any, codes: Any, scales: Any, steps: Any, out: Any) -> None:
-    def emit(form: formats.Format) -> None:
         def body(step: Value, _: list[Value]) -> list[Value]:
-            for part, values in enumerate(decode_step(code, form, code.pointer(codes), code.pointer(scales), step)):
-                code.store(values, code.at(code.pointer(out), step, 4 * STEP), WIDTH * part)
+            values = code.load(vectors.Vector(vectors.F32, STEP), code.at(code.pointer(source), step, 4 * STEP))
+            orders = (formats.BY_LANE if nibbles else form.order).reshape(8, LANES).tolist()
+            registers = [code.shuffle(values, values, order) for order in orders]
+            out = code.at(code.pointer(target), code.builder.mul(step, gap), 4 * STEP)
+            for index, register in enumerate(digits.split(code, nibbles, registers) if nibbles else registers):
+                code.store(register, out, WIDTH * index)
             return []
 
         code.fold(steps, [], body)
 
-    switch(code, kind, {key: functools.partial(emit, form) for key, form in formats.FORMATS.items()})
+    for_each_shape(code, kind, few, range(2), emit)
 
 
-@runtime.primitive(VOID, *[INT] * 5)
-def multiply_tile(code: Code, registers: Any, block: Any, panel: Any, depth: Any, sums: Any) -> None:
-    """`sums[TILE_ROWS, PANEL] += block[TILE_ROWS, depth] @ panel[depth, PANEL]`, for one or both halves of PANEL."""
-    out = code.pointer(sums)
+@runtime.primitive(VOID)
+def transpose(code: Code, source: Any, source_pitch: Any, target: Any, target_pitch: Any) -> None:
+    """A square of LANES by LANES floats. Pitches are in floats."""
+    rows = [code.load(FLOATS, code.at(code.pointer(source), source_pitch, 4 * row)) for row in range(LANES)]
+    for row, values in enumerate(code.transpose(rows)):
+        code.store(values, code.at(code.pointer(target), target_pitch, 4 * row))
 
-    def emit(count: int) -> None:
-        offsets = [WIDTH * (2 * row + half) for row in range(TILE_ROWS) for half in range(count)]
 
-        def body(index: Value, totals: list[Value]) -> list[Value]:
-            totals = list(totals)
-            weights, tokens = (
-                code.at(code.pointer(block), index, 4 * UNROLL),
-                code.at(code.pointer(panel), index, 2 * WIDTH * UNROLL),
-            )
-            for column in range(UNROLL):
-                values = [code.load(FLOATS, tokens, WIDTH * (2 * column + half)) for half in range(count)]
-                for row in range(TILE_ROWS):
-                    weight = code.splat(code.load(vectors.F32, weights, 4 * (row * PITCH + column)))
-                    for half in range(count):
-                        totals[row * count + half] = code.fma(weight, values[half], totals[row * count + half])
+@runtime.primitive(VOID)
+def dot_rows(
+    code: Code, kind: Any, tokens: Any, codes: Any, code_row: Any, scales: Any, scale_row: Any, height: Any,
+    steps: Any, x: Any, gap: Any, sums: Any,
+) -> None:  # fmt: skip
+    """`sums[token, BLOCK_ROWS]`, for the first `tokens` of `x[steps, gap, STEP]`.
+
+    The rows that are read together lie far apart, so that each is one long stream.
+    """
+    builder = code.builder
+
+    def emit(form: Format, count: int) -> None:
+        streams, nibbles = DOT_ROWS[count], digits.nibbles_of(form)
+        chains = 2 if count == 1 and not nibbles else 1  # separate sums hide the latency of each addition
+        length = builder.udiv(builder.add(height, I64(streams - 1)), I64(streams))
+
+        def add_step(at: tuple[Value, Value], inputs: Value, totals: list[Value]) -> list[Value]:
+            code.fence()
+            for line in range(0, form.code_bytes, 64):
+                code.prefetch(at[0], line + PREFETCH_BYTES)
+            if nibbles:
+                codes, scale = nibbles.to_bytes(code, at[0]), nibbles.lane_scales(code, at[1])
+                products = (digits.product(code, codes, code.at(inputs, token, 4 * STEP)) for token in range(count))
+                return [code.fma(product, scale, total) for product, total in zip(products, totals, strict=True)]
+            for part, weights in enumerate(form.decode(code, *at)):
+                for token in range(count):
+                    values, slot = code.load(FLOATS, inputs, 4 * STEP * token + WIDTH * part), token + part % chains
+                    totals[slot] = code.fma(weights, values, totals[slot])
             return totals
 
-        for offset in offsets[::count]:
-            code.prefetch(out, offset)
-        totals = code.fold(code.builder.udiv(depth, I64(UNROLL)), [FLOATS(None)] * len(offsets), body)
-        for total, offset in zip(totals, offsets, strict=True):
-            code.store(code.builder.fadd(total, code.load(FLOATS, out, offset)), out, offset)
+        def add_rows(top: Value, _: list[Value]) -> list[Value]:
+            rows, each = [builder.add(top, builder.mul(length, I64(i))) for i in range(streams)], count * chains
+            real = [code.call("llvm.smin.i64", I64, row, builder.sub(height, I64(1))) for row in rows]
+            row_codes = [code.at(code.pointer(codes), builder.mul(row, code_row)) for row in real]
+            row_scales = [code.at(code.pointer(scales), builder.mul(row, scale_row)) for row in real]
 
-    switch(code, registers, {count: functools.partial(emit, count) for count in (1, 2)})
+            def body(step: Value, totals: list[Value]) -> list[Value]:
+                inputs, results = code.at(code.pointer(x), builder.mul(step, gap), 4 * STEP), []
+                for i in range(streams):
+                    at = form.step_at(code, row_codes[i], row_scales[i], step)
+                    results += add_step(at, inputs, totals[i * each : (i + 1) * each])
+                return results
+
+            totals = code.fold(steps, [FLOATS(None)] * (streams * each), body)
+            for i, row in enumerate(rows):
+                for token in range(count):
+                    total = code.total(functools.reduce(builder.fadd, totals[i * each + token :][:chains]))
+                    if form.has_row_scale:
+                        total = builder.fmul(total, code.load(vectors.F32, row_scales[i]))
+                    code.store(total, code.at(code.pointer(sums), row, 4), 4 * BLOCK_ROWS * token)
+            return []
+
+        code.fold(length, [], add_rows)
+
+    for_each_shape(code, kind, tokens, range(1, DOT_TOKENS + 1), emit)
+
+
+@runtime.primitive(VOID)
+def decode_row(code: Code, kind: Any, codes: Any, scales: Any, first_step: Any, steps: Any, out: Any) -> None:
+    def emit(form: Format) -> None:
+        row_scale = code.splat(code.pointer(scales)) if form.has_row_scale else None
+
+        def body(index: Value, _: list[Value]) -> list[Value]:
+            at = form.step_at(code, code.pointer(codes), code.pointer(scales), code.builder.add(first_step, index))
+            for part, values in enumerate(form.decode(code, *at)):
+                values = values if row_scale is None else code.builder.fmul(values, row_scale)
+                code.store(values, code.at(code.pointer(out), index, 4 * STEP), WIDTH * part)
+            return []
+
+        code.fold(steps, [], body)
+
+    code.switch(kind, {index: functools.partial(emit, form) for index, form in enumerate(formats.FORMATS)})
+
+
+def tile_product(row_pitch: int, column_pitch: int) -> Any:
+    @runtime.primitive(VOID)
+    def multiply(code: Code, tokens: Any, block: Any, panel: Any, depth: Any, sums: Any, ahead: Any, pace: Any) -> None:
+        """`sums[TILE_ROWS, PANEL] += block[TILE_ROWS, depth] @ panel[depth, PANEL]`, or the half that holds `tokens`.
+
+        Meanwhile it fetches memory from `ahead` on, `pace` bytes apart. In one burst that would stall the products.
+        """
+        builder, out = code.builder, code.pointer(sums)
+
+        def emit(halves: int) -> None:
+            offsets = [WIDTH * (2 * row + half) for row in range(TILE_ROWS) for half in range(halves)]
+            chains = 2 if len(offsets) < 8 else 1
+
+            def body(index: Value, totals: list[Value]) -> list[Value]:
+                totals = list(totals)
+                weights = code.at(code.pointer(block), index, 4 * UNROLL * column_pitch)
+                inputs = code.at(code.pointer(panel), index, 2 * WIDTH * UNROLL)
+                fetched = code.at(code.pointer(ahead), builder.mul(index, pace), FETCHES)
+                for fetch in range(FETCHES):
+                    code.prefetch(code.at(fetched, pace, fetch), level=2)
+                for column in range(UNROLL):
+                    code.fence()
+                    values = [code.load(FLOATS, inputs, WIDTH * (2 * column + half)) for half in range(halves)]
+                    for row in range(TILE_ROWS):
+                        weight = code.splat(weights, 4 * (row * row_pitch + column * column_pitch))
+                        for half in range(halves):
+                            slot = (row * halves + half) * chains + column % chains
+                            totals[slot] = code.fma(weight, values[half], totals[slot])
+                return totals
+
+            for offset in offsets[::halves]:
+                code.prefetch(out, offset)
+            totals = code.fold(builder.udiv(depth, I64(UNROLL)), [FLOATS(None)] * (len(offsets) * chains), body)
+            for index, offset in enumerate(offsets):
+                parts = totals[index * chains : (index + 1) * chains]
+                code.store(functools.reduce(builder.fadd, parts, code.load(FLOATS, out, offset)), out, offset)
+
+        is_wide = builder.zext(builder.icmp_signed(">", tokens, I64(LANES)), I64)
+        code.switch(is_wide, {0: functools.partial(emit, 1), 1: functools.partial(emit, 2)})
+
+    return multiply
+
+
+multiply_tile, multiply_transposed_tile = tile_product(PITCH, 1), tile_product(1, PITCH)

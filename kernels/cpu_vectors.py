@@ -1,6 +1,6 @@
 """The few vector primitives that the products are written in, as LLVM code for the CPU that Numba targets."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 try:
@@ -16,10 +16,19 @@ FEATURES = {feature[1:] for feature in _features.split(",") if feature.startswit
 LANES = 16 if "avx512bw" in FEATURES else 8 if "avx2" in FEATURES else 4
 WIDTH = 4 * LANES  # bytes in a register
 REGISTERS = 32 if LANES == 16 or not TRIPLE.startswith("x86") else 16
-BYTE_SHUFFLE = {16: "llvm.x86.avx512.pshuf.b.512", 8: "llvm.x86.avx2.pshuf.b"}.get(LANES)
+# x86's byte shuffle, and its sums of adjacent products: of unsigned with signed bytes, and of 16-bit integers.
+X86 = {
+    16: ("avx512.pshuf.b.512", "avx512.pmaddubs.w.512", "avx512.pmaddw.d.512"),
+    8: ("avx2.pshuf.b", "avx2.pmadd.ub.sw", "avx2.pmadd.wd"),
+}.get(LANES)
 
-I8, I32, I64, F32 = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.FloatType()
-FLOATS, WORDS, BYTES = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES), ir.VectorType(I8, WIDTH)
+I8, I16, I32, I64, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
+Vector = ir.VectorType
+FLOATS, WORDS, HALVES, BYTES = Vector(F32, LANES), Vector(I32, LANES), Vector(I16, 2 * LANES), Vector(I8, WIDTH)
+
+
+def every(kind: Any, value: float) -> Value:
+    return kind([value] * kind.count)
 
 
 def interleaving(half: int) -> list[int]:
@@ -51,8 +60,8 @@ class Code:
     def store(self, value: Value, pointer: Value, offset: int = 0) -> None:
         self.builder.store(value, self.builder.bitcast(self.at(pointer, offset), value.type.as_pointer()), align=1)
 
-    def prefetch(self, pointer: Value, offset: int = 0) -> None:
-        self.call("llvm.prefetch.p0", ir.VoidType(), self.at(pointer, offset), I32(0), I32(3), I32(1))
+    def prefetch(self, pointer: Value, offset: int = 0, level: int = 1) -> None:
+        self.call("llvm.prefetch.p0", ir.VoidType(), self.at(pointer, offset), I32(0), I32(4 - level), I32(1))
 
     def fence(self) -> None:
         """No instruction, but loads stay on their side of it: left alone, LLVM hoists them until registers spill."""
@@ -73,9 +82,20 @@ class Code:
         left, right = self.join(parts[: len(parts) // 2]), self.join(parts[len(parts) // 2 :])
         return self.shuffle(left, right, range(2 * left.type.count))
 
-    def splat(self, value: Value) -> Value:
-        vector = self.builder.insert_element(FLOATS(None), value, I32(0))
-        return self.shuffle(vector, vector, [0] * LANES)
+    def splat(self, pointer: Value, offset: int = 0, lanes: int = LANES) -> Value:
+        """A float from memory, in every lane."""
+        vector = self.builder.insert_element(FLOATS(None), self.load(F32, pointer, offset), I32(0))
+        return self.shuffle(vector, vector, [0] * lanes)
+
+    def transpose(self, rows: Sequence[Value]) -> list[Value]:
+        """A square of LANES registers, by swapping ever smaller corners."""
+        rows, size = list(rows), LANES
+        while size := size // 2:
+            low = [LANES + lane - size if lane & size else lane for lane in range(LANES)]
+            for row in (row for row in range(LANES) if not row & size):
+                pair = rows[row], rows[row + size]
+                rows[row], rows[row + size] = self.shuffle(*pair, low), self.shuffle(*pair, [i + size for i in low])
+        return rows
 
     def fma(self, a: Value, b: Value, total: Value) -> Value:
         return self.call(f"llvm.fmuladd.v{LANES}f32", FLOATS, a, b, total)
@@ -86,10 +106,20 @@ class Code:
             vector = self.builder.fadd(*halves)
         return self.builder.extract_element(vector, I32(0))
 
+    def x86(self, operation: int, result: Any, *operands: Value) -> Value:
+        assert X86
+        return self.call(f"llvm.x86.{X86[operation]}", result, *operands)
+
+    def byte_products(self, unsigned: Value, signed: Value) -> Value:
+        return self.x86(1, HALVES, unsigned, signed)
+
+    def pair_sums(self, halves: Value, factor: int) -> Value:
+        return self.x86(2, WORDS, halves, every(HALVES, factor))
+
     def lookup(self, tables: Value, indices: Value) -> Value:
         """Each byte of `indices`, below 16, picks from the 16 bytes of `tables` that lie level with it."""
-        if BYTE_SHUFFLE:
-            return self.call(BYTE_SHUFFLE, BYTES, tables, indices)
+        if X86:
+            return self.x86(0, BYTES, tables, indices)
         picked = BYTES(None)  # LLVM makes one instruction of this where there is one, such as Arm's `tbl`
         for byte in range(WIDTH):
             index = self.builder.add(self.builder.extract_element(indices, I32(byte)), I8(byte // 16 * 16))
@@ -99,7 +129,7 @@ class Code:
     def widen(self, pairs: Value) -> list[Value]:
         """A register of bf16 values as two of floats: the even ones, and the odd ones."""
         words = self.builder.bitcast(pairs, WORDS)
-        even, odd = self.builder.shl(words, WORDS([16] * LANES)), self.builder.and_(words, WORDS([-65536] * LANES))
+        even, odd = self.builder.shl(words, every(WORDS, 16)), self.builder.and_(words, every(WORDS, -65536))
         return [self.builder.bitcast(even, FLOATS), self.builder.bitcast(odd, FLOATS)]
 
     def fold(
@@ -118,3 +148,14 @@ class Code:
         builder.cbranch(builder.icmp_signed("<", following, count), loop, done)
         builder.position_at_end(done)
         return results
+
+    def switch(self, selector: Value, cases: Mapping[int, Callable[[], None]]) -> None:
+        builder = self.builder
+        done = builder.append_basic_block("chosen")
+        table = builder.switch(selector, done)
+        for key, emit in cases.items():
+            table.add_case(I64(key), block := builder.append_basic_block("case"))
+            builder.position_at_end(block)
+            emit()
+            builder.branch(done)
+        builder.position_at_end(done)

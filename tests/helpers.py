@@ -71,6 +71,20 @@ def edit_tensors(folder, near, changes):
     return shard
 
 
+def write_shifted(folder, source, tensors, shift):
+    """One shard in reverse order, whose data starts `shift` bytes past a multiple of 8, with the source's config."""
+    header, data = {}, b""
+    for name, x in sorted(tensors.items(), reverse=True):
+        raw = x.flatten().view(torch.uint8).numpy().tobytes()
+        kind = {torch.uint8: "U8", torch.float32: "F32", torch.bfloat16: "BF16"}[x.dtype]
+        header[name] = {"dtype": kind, "shape": x.shape, "data_offsets": [len(data), len(data) + len(raw)]}
+        data += raw
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8 + shift)
+    (folder / "model.safetensors").write_bytes(len(text).to_bytes(8, "little") + text + data)
+    (folder / "config.json").write_bytes((source / "config.json").read_bytes())
+
+
 def edit_config(folder, top=None, **text_keys):
     config = json.loads((folder / "config.json").read_text()) | (top or {})
     config["text_config"] |= text_keys

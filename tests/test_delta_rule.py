@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from helpers import assert_equal
 
 from kimi_k3.ops import Ops
-from kimi_k3.ops_reference import chunked_delta_rule, recurrent_delta_rule
+from kimi_k3.ops_reference_kda import chunked_delta_rule, recurrent_delta_rule
 
 
 def inputs(case, tokens, dim=24):
@@ -33,7 +33,9 @@ def run(form, given, dtype):
 def test_output_state_and_every_gradient(case, tokens):
     q, k, v, log_decay, beta, state = given = inputs(case, tokens)
     exact = run(recurrent_delta_rule, given, torch.float64)
-    for actual, expected in zip(Ops("cpu").delta_rule(q, k, v, log_decay.exp(), beta, state), exact, strict=False):
+    with torch.no_grad():
+        by_kernel = Ops("cpu").delta_rule(q, k, v, log_decay.exp(), beta, state.clone())
+    for actual, expected in zip(by_kernel, exact, strict=False):
         assert_equal(actual, expected)
     for actual, expected in zip(run(chunked_delta_rule, given, torch.float32), exact, strict=True):
         assert_equal(actual, expected)

@@ -140,7 +140,7 @@ def test_bad_arguments(model, options, message):
 def test_waves_of_experts_do_not_change_the_result(model, monkeypatch):
     ids = random_ids(2, 30)
     whole = logits(model, ids)
-    monkeypatch.setattr(expert_store, "WAVE_ROWS", 20)
+    monkeypatch.setattr(expert_store, "WAVE_VALUES", 20 * 64)
     assert_equal(logits(model, ids), whole)
 
 

@@ -7,7 +7,18 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import TINY_PRESETS, assert_equal, digests, edit_config, edit_tensors, load, logits, random_ids, stored
+from helpers import (
+    TINY_PRESETS,
+    assert_equal,
+    digests,
+    edit_config,
+    edit_tensors,
+    load,
+    logits,
+    random_ids,
+    stored,
+    write_shifted,
+)
 from make_checkpoint import MXFP4
 
 from kimi_k3 import KimiK3Config, KimiK3ForCausalLM, KimiK3ForConditionalGeneration, KimiK3Model
@@ -74,17 +85,8 @@ def test_device_maps_on_a_cpu(checkpoint, options):
 @pytest.mark.parametrize("shift", [1, 2, 3])
 def test_any_order_and_alignment_of_tensors(checkpoint, tmp_path, shift, monkeypatch):
     monkeypatch.setattr(reading, "SMALLEST_PRIVATE_MAP", 1000)
-    tensors, header, data = stored(checkpoint()), {}, b""
-    names = [name for name in sorted(tensors, reverse=True) if name.startswith("language_model.")]
-    for name in names:
-        raw, dtype = tensors[name].flatten().view(torch.uint8).numpy().tobytes(), tensors[name].dtype
-        kind = {torch.uint8: "U8", torch.float32: "F32", torch.bfloat16: "BF16"}[dtype]
-        header[name] = {"dtype": kind, "shape": tensors[name].shape, "data_offsets": [len(data), len(data) + len(raw)]}
-        data += raw
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8 + shift)
-    (tmp_path / "model.safetensors").write_bytes(len(text).to_bytes(8, "little") + text + data)
-    (tmp_path / "config.json").write_bytes((checkpoint() / "config.json").read_bytes())
+    text_only = {name: x for name, x in stored(checkpoint()).items() if name.startswith("language_model.")}
+    write_shifted(tmp_path, checkpoint(), text_only, shift)
     ids = random_ids(1, 20)
     assert torch.equal(logits(load(tmp_path, "auto"), ids), logits(load(checkpoint(), "auto"), ids))
 
@@ -140,7 +142,7 @@ def test_the_real_a_log_and_config(reference):
         ({SCALES: torch.ones(64, 3)}, [SCALES, "F32"]),
         ({SCALES: torch.ones(64, 6).to(torch.float8_e4m3fn)}, [SCALES, "NVFP4"]),
         ({Q_PROJ: torch.ones(64, 128).to(torch.float8_e4m3fn)}, [Q_PROJ, "FP8"]),
-        ({f"{Q_PROJ}.qs": torch.ones(64)}, [Q_PROJ, "int8"]),
+        ({f"{Q_PROJ}.qs": torch.ones(64)}, [Q_PROJ, "BF16, not U8"]),
         ({f"{LAYER}self_attn.q_proj.bias": torch.ones(64)}, ["no place", "q_proj.bias"]),
         ({"language_model.lm_head.weight": torch.ones(384, 128)}, ["lm_head.weight", "in both"]),
     ],

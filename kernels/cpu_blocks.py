@@ -1,0 +1,121 @@
+"""A block of a matrix's rows times one job's activations: how they are laid out, and passed through the caches."""
+
+from typing import NamedTuple
+
+from . import cpu_formats as formats
+from . import cpu_runtime as runtime
+from . import cpu_tiles as tiles
+
+LANES, STEP, PANEL, DEPTH, PITCH = tiles.LANES, tiles.STEP, tiles.PANEL, tiles.DEPTH, tiles.PITCH
+BLOCK_ROWS, TILE_ROWS, DOT_TOKENS = tiles.BLOCK_ROWS, tiles.TILE_ROWS, tiles.DOT_TOKENS
+helper, octets, round_up = runtime.helper, runtime.octets, runtime.round_up
+
+FEW_TOKENS = 8  # up to here, decoding the weights again costs less than tiles that are partly empty
+
+
+class Rows(NamedTuple):
+    """Adjacent rows of a matrix. Pitches are in bytes."""
+
+    kind: int
+    codes: int
+    code_pitch: int
+    scales: int
+    scale_pitch: int
+    height: int
+    steps: int
+
+
+@runtime.numba.extending.register_jitable
+def pitches(kind: int, columns: int) -> tuple[int, int]:
+    group = formats.GROUPS[kind]
+    return columns * formats.CODE_BITS[kind] // 8, formats.SCALE_SIZES[kind] * (columns // group if group else 1)
+
+
+def padding_room(height: int, columns: int) -> int:
+    """The floats that `rows_of` needs."""
+    return 0 if columns % STEP == 0 else height * (round_up(columns, STEP) + 1)
+
+
+@helper
+def rows_of(kind: int, codes: int, scales: int, columns: int, top: int, height: int, spare: int) -> Rows:
+    """The inner loops read whole steps, so rows that end within one are copied to `spare` and filled up."""
+    (code_pitch, scale_pitch), padded = pitches(kind, columns), round_up(columns, STEP)
+    codes, scales = codes + top * code_pitch, scales + top * scale_pitch
+    if padded == columns:
+        return Rows(kind, codes, code_pitch, scales, scale_pitch, height, padded // STEP)
+    long_codes, long_scales = pitches(kind, padded)
+    pad_rows(codes, code_pitch, height, long_codes, spare)
+    pad_rows(scales, scale_pitch, height, long_scales, spare + height * long_codes)
+    return Rows(kind, spare, long_codes, spare + height * long_codes, long_scales, height, padded // STEP)
+
+
+@helper
+def pad_rows(source: int, length: int, rows: int, padded: int, target: int) -> None:
+    for row in range(rows):
+        old, new = octets(source + row * length), octets(target + row * padded)
+        for i in range(length):
+            new[i] = old[i]
+        for i in range(length, padded):
+            new[i] = 0
+
+
+@helper
+def decode(rows: Rows, row: int, first_step: int, steps: int, out: int) -> None:
+    codes, scales = rows.codes + row * rows.code_pitch, rows.scales + row * rows.scale_pitch
+    tiles.decode_row(rows.kind, codes, scales, first_step, steps, out)
+
+
+@helper
+def few_tokens(rows: Rows, x: int, tokens: int, sums: int) -> None:
+    """`sums[token, BLOCK_ROWS]`, from `x[steps, tokens, STEP]`."""
+    passes = (tokens + DOT_TOKENS - 1) // DOT_TOKENS
+    for part in range(passes):
+        first = tokens * part // passes
+        tiles.dot_rows(
+            rows.kind, tokens * (part + 1) // passes - first, rows.codes, rows.code_pitch, rows.scales,
+            rows.scale_pitch, rows.height, rows.steps, x + 4 * first * STEP, tokens, sums + 4 * first * BLOCK_ROWS,
+        )  # fmt: skip
+
+
+@helper
+def many_tokens(rows: Rows, x: int, tokens: int, sums: int, block: int) -> None:
+    """`sums[panel, BLOCK_ROWS, PANEL]`, from `x[panel, columns, PANEL]`, a band of rows at a time.
+
+    With few panels, reading the weights is the cost, and a narrow band can be fetched while the one before it is
+    multiplied. With many, reading the panels is, and a wide band reads them less often.
+    """
+    panels = (tokens + PANEL - 1) // PANEL
+    for panel in range(panels):
+        runtime.clear(sums + 4 * panel * BLOCK_ROWS * PANEL, round_up(rows.height, TILE_ROWS) * PANEL)
+    band = TILE_ROWS * panels
+    for top in range(0, rows.height, band):
+        multiply_band(rows, top, min(band, rows.height - top), x, tokens, sums + 4 * top * PANEL, block)
+
+
+@helper
+def multiply_band(rows: Rows, first: int, height: int, x: int, tokens: int, sums: int, block: int) -> None:
+    """A panel stays in the first cache while the decoded block passes over it."""
+    panels, panel_bytes = (tokens + PANEL - 1) // PANEL, 4 * rows.steps * STEP * PANEL
+    share = 4 * DEPTH * PANEL * TILE_ROWS // BLOCK_ROWS  # of the next panel, for each tile to fetch
+    fetches = rows.steps * STEP // tiles.UNROLL * tiles.FETCHES  # that a tile makes along a whole row
+    next_band, pace = (
+        rows.codes + (first + height) * rows.code_pitch,
+        TILE_ROWS * rows.code_pitch // (panels * fetches) + 1,
+    )
+    next_scales = rows.scales + (first + height) * rows.scale_pitch
+    runtime.clear(block + 4 * height * PITCH, -height % TILE_ROWS * PITCH)
+    for step in range(0, rows.steps, DEPTH // STEP):
+        taken, start = min(DEPTH // STEP, rows.steps - step), x + 4 * step * STEP * PANEL
+        for row in range(height):
+            decode(rows, first + row, step, taken, block + 4 * row * PITCH)
+        for offset in range(0, height * rows.scale_pitch * taken // rows.steps, 64):
+            runtime.prefetch(next_scales + height * rows.scale_pitch * step // rows.steps + offset)
+        for panel in range(panels):
+            values = start + panel * panel_bytes
+            ahead = values + panel_bytes if panel + 1 < panels else start + 4 * DEPTH * PANEL
+            for top in range(0, height, TILE_ROWS):
+                for offset in range(0, share, 64):
+                    runtime.prefetch(ahead + top // TILE_ROWS * share + offset)
+                weights, tile = block + 4 * top * PITCH, sums + 4 * (panel * BLOCK_ROWS + top) * PANEL
+                tiles.multiply_tile(tokens - panel * PANEL, weights, values, taken * STEP, tile, next_band, pace)
+                next_band += pace * (taken * STEP // tiles.UNROLL * tiles.FETCHES)
