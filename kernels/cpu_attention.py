@@ -174,7 +174,7 @@ def scan(
                 for key in range(0, count, TILE_ROWS):
                     panel, tile = queries + 4 * (row * padded + left * PANEL), scores + 4 * (row * KEYS + key * PANEL)
                     step = pace if row == 0 else 0
-                    tiles.multiply_tile(rows - row, block + 4 * key * PITCH, panel, depth, tile, ahead, step)
+                    tiles.multiply_tile(rows - row, block + 4 * key * PITCH, panel, depth, tile, ahead, step, 0)
                     ahead += step * tiles.FETCHES * depth // tiles.UNROLL
         for row in range(0, rows, PANEL):
             panel, totals = scores + 4 * row * KEYS, sums + 4 * row * height
@@ -184,7 +184,7 @@ def scan(
             for row in range(0, rows, PANEL):
                 for channel in range(0, width, TILE_ROWS):
                     panel, tile = scores + 4 * row * KEYS, sums + 4 * (row * height + (left + channel) * PANEL)
-                    tiles.multiply_transposed_tile(rows - row, block + 4 * channel, panel, depth, tile, block, 0)
+                    tiles.multiply_transposed_tile(rows - row, block + 4 * channel, panel, depth, tile, block, 0, 0)
 
 
 @helper

@@ -67,19 +67,19 @@ def decode(rows: Rows, row: int, first_step: int, steps: int, out: int) -> None:
 
 @helper
 def few_tokens(rows: Rows, x: int, tokens: int, sums: int) -> None:
-    """`sums[token, BLOCK_ROWS]`, from `x[steps, tokens, STEP]`."""
-    passes = (tokens + DOT_TOKENS - 1) // DOT_TOKENS
+    """`sums[token, BLOCK_ROWS]`, from `x[steps, tokens, words]`."""
+    passes, words = (tokens + DOT_TOKENS - 1) // DOT_TOKENS, formats.STEP_WORDS[rows.kind]
     for part in range(passes):
         first = tokens * part // passes
         tiles.dot_rows(
             rows.kind, tokens * (part + 1) // passes - first, rows.codes, rows.code_pitch, rows.scales,
-            rows.scale_pitch, rows.height, rows.steps, x + 4 * first * STEP, tokens, sums + 4 * first * BLOCK_ROWS,
+            rows.scale_pitch, rows.height, rows.steps, x + 4 * first * words, tokens, sums + 4 * first * BLOCK_ROWS,
         )  # fmt: skip
 
 
 @helper
 def many_tokens(rows: Rows, x: int, tokens: int, sums: int, block: int) -> None:
-    """`sums[panel, BLOCK_ROWS, PANEL]`, from `x[panel, columns, PANEL]`, a band of rows at a time.
+    """`sums[panel, BLOCK_ROWS, PANEL]`, from `x[panel, words, PANEL]`, a band of rows at a time.
 
     With few panels, reading the weights is the cost, and a narrow band can be fetched while the one before it is
     multiplied. With many, reading the panels is, and a wide band reads them less often.
@@ -95,27 +95,40 @@ def many_tokens(rows: Rows, x: int, tokens: int, sums: int, block: int) -> None:
 @helper
 def multiply_band(rows: Rows, first: int, height: int, x: int, tokens: int, sums: int, block: int) -> None:
     """A panel stays in the first cache while the decoded block passes over it."""
-    panels, panel_bytes = (tokens + PANEL - 1) // PANEL, 4 * rows.steps * STEP * PANEL
-    share = 4 * DEPTH * PANEL * TILE_ROWS // BLOCK_ROWS  # of the next panel, for each tile to fetch
-    fetches = rows.steps * STEP // tiles.UNROLL * tiles.FETCHES  # that a tile makes along a whole row
-    next_band, pace = (
+    panels, words = (tokens + PANEL - 1) // PANEL, formats.STEP_WORDS[rows.kind]
+    length, share = rows.steps * words, 4 * DEPTH * PANEL * TILE_ROWS // BLOCK_ROWS  # of the next panel, for each tile
+    next_band, next_scales = (
         rows.codes + (first + height) * rows.code_pitch,
-        TILE_ROWS * rows.code_pitch // (panels * fetches) + 1,
+        rows.scales + (first + height) * rows.scale_pitch,
     )
-    next_scales = rows.scales + (first + height) * rows.scale_pitch
+    pace = TILE_ROWS * rows.code_pitch // (panels * length // tiles.UNROLL * tiles.FETCHES) + 1
     runtime.clear(block + 4 * height * PITCH, -height % TILE_ROWS * PITCH)
-    for step in range(0, rows.steps, DEPTH // STEP):
-        taken, start = min(DEPTH // STEP, rows.steps - step), x + 4 * step * STEP * PANEL
+    for left in range(0, length, DEPTH):
+        depth, start = min(DEPTH, length - left), x + 4 * left * PANEL
         for row in range(height):
-            decode(rows, first + row, step, taken, block + 4 * row * PITCH)
-        for offset in range(0, height * rows.scale_pitch * taken // rows.steps, 64):
-            runtime.prefetch(next_scales + height * rows.scale_pitch * step // rows.steps + offset)
+            decode(rows, first + row, left // words, depth // words, block + 4 * row * PITCH)
+        for offset in range(0, height * rows.scale_pitch * depth // length, 64):
+            runtime.prefetch(next_scales + height * rows.scale_pitch * left // length + offset)
         for panel in range(panels):
-            values = start + panel * panel_bytes
-            ahead = values + panel_bytes if panel + 1 < panels else start + 4 * DEPTH * PANEL
+            values = start + 4 * panel * length * PANEL
+            ahead = values + 4 * length * PANEL if panel + 1 < panels else start + 4 * DEPTH * PANEL
             for top in range(0, height, TILE_ROWS):
                 for offset in range(0, share, 64):
                     runtime.prefetch(ahead + top // TILE_ROWS * share + offset)
                 weights, tile = block + 4 * top * PITCH, sums + 4 * (panel * BLOCK_ROWS + top) * PANEL
-                tiles.multiply_tile(tokens - panel * PANEL, weights, values, taken * STEP, tile, next_band, pace)
-                next_band += pace * (taken * STEP // tiles.UNROLL * tiles.FETCHES)
+                multiply_tile(rows.kind, tokens - panel * PANEL, weights, values, depth, tile, next_band, pace)
+                next_band += pace * (depth // tiles.UNROLL * tiles.FETCHES)
+
+
+@helper
+def multiply_tile(kind: int, tokens: int, block: int, panel: int, depth: int, sums: int, ahead: int, pace: int) -> None:
+    if not tiles.vectors.HAS_PAIRS or formats.STEP_WORDS[kind] == STEP:
+        tiles.multiply_tile(tokens, block, panel, depth, sums, ahead, pace, 0)
+        return
+    span = formats.GROUPS[kind] // 2 if formats.SCALE_SIZES[kind] == 4 and formats.GROUPS[kind] else depth
+    for group in range(depth // span):
+        left, factors = group * span, block + 4 * (DEPTH + group)
+        fetched = ahead + pace * (left // tiles.UNROLL * tiles.FETCHES)
+        tiles.multiply_paired_tile(
+            tokens, block + 4 * left, panel + 4 * left * PANEL, span, sums, fetched, pace, factors
+        )

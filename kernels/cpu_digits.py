@@ -19,7 +19,7 @@ OFFSET, POWERS = 6 * WIDTH, 7 * WIDTH
 
 
 def nibbles_of(form: formats.Format) -> formats.Nibbles | None:
-    return form.nibbles if vectors.X86 else None
+    return form.nibbles if vectors.X86 and not form.paired else None
 
 
 def split(code: Code, nibbles: formats.Nibbles, columns: list[Value]) -> list[Value]:

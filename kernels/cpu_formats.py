@@ -1,6 +1,8 @@
 """How each weight format becomes registers, one step of a row at a time.
 
 A decoder gives a step's columns in whatever order is cheapest. Activations are put in that order once.
+Where the CPU multiplies bf16 itself, each format but float32 has a paired form for bf16 activations: a lane then holds
+two values, and float32 scales are applied to sums, so that the products stay exact.
 """
 
 from collections.abc import Callable
@@ -15,6 +17,8 @@ LANES, WIDTH, FLOATS, WORDS, BYTES = vectors.LANES, vectors.WIDTH, vectors.FLOAT
 Code, Value, every = vectors.Code, vectors.Value, vectors.every
 STEP = 8 * LANES  # the columns that one register of four-bit codes holds
 BY_LANE = np.arange(STEP).reshape(LANES, 8).T.flatten()  # each lane of the eight registers holds adjacent columns
+EVEN_THEN_ODD = np.arange(STEP).reshape(4, LANES, 2).transpose(0, 2, 1).flatten()
+INT4_GROUP = 64
 MAGNITUDES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 MXFP4_CODES, MXFP4_SCALES = np.append(MAGNITUDES, -MAGNITUDES), np.append(2.0 ** np.arange(-127, 128), np.nan)
 
@@ -22,6 +26,7 @@ MXFP4_CODES, MXFP4_SCALES = np.append(MAGNITUDES, -MAGNITUDES), np.append(2.0 **
 class Nibbles(NamedTuple):
     """A four-bit format as small unsigned bytes: a weight is `(byte - zero) * unit * its lane's scale`."""
 
+    values: np.ndarray  # of the 16 codes
     zero: int
     unit: float
     to_bytes: Callable[[Code, Value], list[Value]]
@@ -33,8 +38,14 @@ class Format(NamedTuple):
     decode: Callable[[Code, Value, Value], list[Value]]
     order: np.ndarray  # the column of each decoded value
     scale_size: int = 0  # in bytes
-    group: int = 0  # the columns that share a scale, or 0 for a whole row, whose scale `decode` leaves out
+    group: int = 0  # the columns that share a scale, or 0 for a whole row
     nibbles: Nibbles | None = None
+    paired: bool = False
+
+    @property
+    def words(self) -> int:
+        """That a step takes in registers."""
+        return STEP // 2 if self.paired else STEP
 
     @property
     def code_bytes(self) -> int:
@@ -43,6 +54,22 @@ class Format(NamedTuple):
     @property
     def has_row_scale(self) -> bool:
         return bool(self.scale_size) and not self.group
+
+    @property
+    def has_group_scales(self) -> bool:
+        """In float32. `decode` leaves those out, as it does a row's scale."""
+        return self.scale_size == 4 and bool(self.group)
+
+    def in_lanes(self, code: Code, registers: list[Value]) -> list[Value]:
+        return list(map(code.narrow, registers[::2], registers[1::2])) if self.paired else registers
+
+    def weights(self, code: Code, codes: Value, scales: Value) -> list[Value]:
+        """A step's registers, but for a row's scale, and for a group's if they are paired."""
+        registers = self.decode(code, codes, scales)
+        if self.has_group_scales and not self.paired:
+            factors = (code.splat(scales, 4 * (LANES * index // self.group)) for index in range(8))
+            return list(map(code.builder.fmul, registers, factors))
+        return self.in_lanes(code, registers)
 
     def step_at(self, code: Code, codes: Value, scales: Value, step: Value) -> tuple[Value, Value]:
         """Where a step's codes and scales lie, given where its row's do."""
@@ -72,14 +99,15 @@ def low_and_high_nibbles(code: Code, codes: Value) -> list[Value]:
 
 
 def int4_scales(code: Code, scales: Value) -> Value:
-    return code.join([code.splat(scales, 4 * group, min(LANES, 8)) for group in range(max(1, STEP // 64))])
+    return code.join([code.splat(scales, 4 * group, min(LANES, 8)) for group in range(max(1, STEP // INT4_GROUP))])
 
 
 def decode_int4(code: Code, codes: Value, scales: Value) -> list[Value]:
-    builder, scale = code.builder, int4_scales(code, scales)
-    signed = builder.bitcast(builder.xor(code.load(BYTES, codes), every(BYTES, 0x88 - 256)), WORDS)
-    parts = (builder.ashr(builder.shl(signed, every(WORDS, 28 - 4 * j)), every(WORDS, 28)) for j in range(8))
-    return [builder.fmul(builder.sitofp(part, FLOATS), scale) for part in parts]
+    builder, values = code.builder, []
+    for part in range(4):
+        words = builder.zext(code.load(vectors.Vector(vectors.I8, LANES), codes, LANES * part), WORDS)
+        values += [builder.and_(words, every(WORDS, 15)), builder.lshr(words, every(WORDS, 4))]
+    return [builder.sitofp(builder.sub(value, every(WORDS, 8)), FLOATS) for value in values]
 
 
 def by_block_scale(code: Code, scales: Value, name: str, table: np.ndarray) -> list[Value]:
@@ -123,14 +151,30 @@ def mxfp4_scales(code: Code, scales: Value) -> Value:
     return code.builder.bitcast(four_each, FLOATS)
 
 
+def nibble_pairs(code: Code, nibbles: Nibbles, codes: Value) -> list[Value]:
+    """A step's codes as bf16, in the order `NIBBLE_PAIRS`."""
+    table = vectors.HALVES(nibbles.values.astype("<f4").view("<i2")[1::2].tolist() * 2)
+    shifted = (code.builder.lshr(code.load(WORDS, codes), every(WORDS, bits)) for bits in (0, 4, 8, 12))
+    return [code.lookup_halves(table, indices) for indices in shifted]
+
+
+NIBBLE_PAIRS = BY_LANE.reshape(2, 4, LANES).transpose(1, 0, 2).flatten()
+INT4_NIBBLES = Nibbles(np.arange(-8, 8), 8, 1, low_and_high_nibbles, int4_scales)
+MXFP4_NIBBLES = Nibbles(MXFP4_CODES, 12, 0.5, mxfp4_bytes, mxfp4_scales)
+
 # By the dtype or the packed format's name. Compiled code knows a format by its `kind`, which is its place here.
 NAMED: dict[Any, Format] = {
     torch.float32: Format(32, decode_float32, np.arange(STEP)),
-    torch.bfloat16: Format(16, decode_bfloat16, np.arange(STEP).reshape(4, LANES, 2).transpose(0, 2, 1).flatten()),
+    torch.bfloat16: Format(16, decode_bfloat16, EVEN_THEN_ODD),
     "int8": Format(8, decode_int8, np.arange(STEP), 4),
-    "int4-g64": Format(4, decode_int4, BY_LANE, 4, 64, Nibbles(8, 1, low_and_high_nibbles, int4_scales)),
-    "MXFP4": Format(4, decode_mxfp4, mxfp4_order(), 1, 32, Nibbles(12, 0.5, mxfp4_bytes, mxfp4_scales)),
+    "int4-g64": Format(4, decode_int4, EVEN_THEN_ODD, 4, INT4_GROUP, INT4_NIBBLES),
+    "MXFP4": Format(4, decode_mxfp4, mxfp4_order(), 1, 32, MXFP4_NIBBLES),
 }
 FORMATS, KINDS = list(NAMED.values()), {name: kind for kind, name in enumerate(NAMED)}
+PAIRED_KINDS = list(range(len(FORMATS)))  # the kind that takes bf16 activations
+if vectors.HAS_PAIRS:
+    PAIRED_KINDS[1:] = range(len(FORMATS), 2 * len(FORMATS) - 1)
+    FORMATS += [form._replace(paired=True) for form in FORMATS[1:]]
+STEP_WORDS = np.array([form.words for form in FORMATS], np.int64)
 ORDERS = np.stack([form.order for form in FORMATS]).astype(np.int64)
 CODE_BITS, SCALE_SIZES, GROUPS = np.array([(f.code_bits, f.scale_size, f.group) for f in FORMATS], np.int64).T.copy()

@@ -27,9 +27,8 @@ PARTS_PER_THREAD = 4
 # A job: its matrix, its first row of the output, their number, its first laid-out row, and the cost of those before.
 MATRIX, FIRST, TOKENS, SLOT, COST, JOB_FIELDS = range(6)
 SUMS_ROOM, BLOCK_ROOM = BLOCK_ROWS * JOB_TOKENS, BLOCK_ROWS * tiles.PITCH
-# With these, torch's own bf16 product of many rows is faster than float32 multiplications can be.
-HAS_BF16_PRODUCTS = bool({"amx-bf16", "avx512bf16"} & runtime.vectors.FEATURES)
-BF16_PRODUCT_ROWS = 32
+# torch's own bf16 product of many rows uses the matrix unit, which vector code cannot match.
+HAS_AMX, AMX_ROWS = "amx-bf16" in runtime.vectors.FEATURES, 32
 
 
 class Matrices(NamedTuple):
@@ -54,7 +53,7 @@ def dense(weight: Any) -> Any:
 
 
 def linear(x: Tensor, weight: Any) -> Tensor:
-    many = HAS_BF16_PRODUCTS and x.numel() >= BF16_PRODUCT_ROWS * x.shape[-1]
+    many = HAS_AMX and x.numel() >= AMX_ROWS * x.shape[-1]
     if many and isinstance(weight, Tensor) and x.dtype == weight.dtype == torch.bfloat16:
         return torch.nn.functional.linear(x, weight)
     weight = dense(weight)
@@ -87,10 +86,13 @@ def multiply(
     if x.shape[-1] != columns:
         raise ValueError(f"An input of the shape {list(x.shape)} does not fit a matrix of {columns} columns")
     x, out = x.contiguous(), launch.empty((*shape, rows), dtype)
+    kind = formats.PAIRED_KINDS[kind] if x.dtype is torch.bfloat16 else kind
     tokens, count, padded = out.numel() // rows, len(addresses) // 2, round_up(columns, STEP)
     jobs = tokens if ids is not None else count + tokens // JOB_TOKENS
     table = round_up(2 * JOB_FIELDS * (jobs + 1), 16)
-    common = launch.common(table + padded * (tokens + min(jobs, tokens // (FEW_TOKENS + 1)) * PANEL))
+    common = launch.common(
+        table + padded // STEP * formats.FORMATS[kind].words * (tokens + min(jobs, tokens // (FEW_TOKENS + 1)) * PANEL)
+    )
     parts = launch.parts_for(rows * columns * (tokens + READ_COST * min(count, tokens)) // 8, PARTS_PER_THREAD)
     tapers = parts > 2 and parts > 2 * launch.thread_count()
     stages = (
@@ -148,8 +150,9 @@ def list_jobs(work: Product, ids: int, tokens: int) -> None:
 
 @helper
 def lay_out(work: Product, part: int, parts: int, line: int, x: int, sources: int) -> None:
-    """As the format's loops read them: `[steps, tokens, STEP]` for few tokens, else panels `[columns, PANEL]`."""
+    """As the format's loops read them: `[steps, tokens, words]` for few tokens, else panels `[words, PANEL]`."""
     record, padded, turn = work.jobs, round_up(work.columns, STEP), 0
+    size = 4 * formats.STEP_WORDS[work.kind] // STEP  # bytes of a column
     while integers(record)[TOKENS]:
         job = integers(record)
         record, tokens, few = record + 8 * JOB_FIELDS, job[TOKENS], job[TOKENS] <= FEW_TOKENS
@@ -157,18 +160,18 @@ def lay_out(work: Product, part: int, parts: int, line: int, x: int, sources: in
             turn += 1
             if turn % parts != part:
                 continue
-            present, target = min(PANEL, tokens - start), work.laid + 4 * (job[SLOT] + start) * padded
+            present, target = min(PANEL, tokens - start), work.laid + size * (job[SLOT] + start) * padded
             for column in range(0, padded, tiles.DEPTH):
                 width, taken = min(tiles.DEPTH, padded - column), min(tiles.DEPTH, work.columns - column)
                 for token in range(present):
                     row, values = job[FIRST] + (start + token) * work.spacing, line + 4 * token * tiles.PITCH
                     runtime.read(x, (integers(sources)[row] if sources else row) * work.columns + column, taken, values)
                     runtime.clear(values + 4 * taken, width - taken)
-                    place = target + 4 * (column * tokens + token * STEP) if few else values
+                    place = target + size * (column * tokens + token * STEP) if few else values
                     tiles.arrange(work.kind, few, values, width // STEP, place, tokens if few else 1)
                 if not few:
                     runtime.clear(line + 4 * present * tiles.PITCH, -present % LANES * tiles.PITCH)
-                    transpose(line, tiles.PITCH, present, width, target + 4 * column * PANEL, PANEL)
+                    transpose(line, tiles.PITCH, present, width * size // 4, target + size * column * PANEL, PANEL)
 
 
 @helper
@@ -195,7 +198,7 @@ def multiply_share(work: Product, part: int, parts: int, tapers: int, room: int,
         for top in range(max(0, begin - before) // cost * UNIT_ROWS, bottom, BLOCK_ROWS):
             height, spare = min(BLOCK_ROWS, bottom - top), room + 4 * (SUMS_ROOM + BLOCK_ROOM)
             rows = blocks.rows_of(work.kind, matrix[0], matrix[1], work.columns, top, height, spare)
-            x = work.laid + 4 * job[SLOT] * rows.steps * STEP
+            x = work.laid + 4 * job[SLOT] * rows.steps * formats.STEP_WORDS[work.kind]
             multiply_block(rows, x, job[TOKENS], room, out, job[FIRST] * work.rows + top, work.spacing * work.rows)
         record += 8 * JOB_FIELDS
 

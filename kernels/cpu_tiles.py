@@ -42,13 +42,14 @@ def arrange(code: Code, kind: Any, few: Any, source: Any, steps: Any, target: An
     """Put steps of a token's floats `gap` steps apart, as the format's loops read them. `few` is 1 or 0."""
 
     def emit(form: Format, is_few: int) -> None:
-        nibbles = digits.nibbles_of(form) if is_few else None
+        nibbles, order = digits.nibbles_of(form) if is_few else None, form.order
+        if is_few and form.nibbles and vectors.X86:
+            order = formats.NIBBLE_PAIRS if form.paired else formats.BY_LANE
 
         def body(step: Value, _: list[Value]) -> list[Value]:
             values = code.load(vectors.Vector(vectors.F32, STEP), code.at(code.pointer(source), step, 4 * STEP))
-            orders = (formats.BY_LANE if nibbles else form.order).reshape(8, LANES).tolist()
-            registers = [code.shuffle(values, values, order) for order in orders]
-            out = code.at(code.pointer(target), code.builder.mul(step, gap), 4 * STEP)
+            registers = form.in_lanes(code, [code.shuffle(values, values, x) for x in order.reshape(8, -1).tolist()])
+            out = code.at(code.pointer(target), code.builder.mul(step, gap), 4 * form.words)
             for index, register in enumerate(digits.split(code, nibbles, registers) if nibbles else registers):
                 code.store(register, out, WIDTH * index)
             return []
@@ -71,14 +72,15 @@ def dot_rows(
     code: Code, kind: Any, tokens: Any, codes: Any, code_row: Any, scales: Any, scale_row: Any, height: Any,
     steps: Any, x: Any, gap: Any, sums: Any,
 ) -> None:  # fmt: skip
-    """`sums[token, BLOCK_ROWS]`, for the first `tokens` of `x[steps, gap, STEP]`.
+    """`sums[token, BLOCK_ROWS]`, for the first `tokens` of `x[steps, gap, words]`.
 
     The rows that are read together lie far apart, so that each is one long stream.
     """
     builder = code.builder
 
     def emit(form: Format, count: int) -> None:
-        streams, nibbles = DOT_ROWS[count], digits.nibbles_of(form)
+        streams, nibbles = DOT_ROWS[count], form.nibbles if vectors.X86 else None
+        fma = code.pair_fma if form.paired else code.fma
         chains = 2 if count == 1 and not nibbles else 1  # separate sums hide the latency of each addition
         length = builder.udiv(builder.add(height, I64(streams - 1)), I64(streams))
 
@@ -86,14 +88,21 @@ def dot_rows(
             code.fence()
             for line in range(0, form.code_bytes, 64):
                 code.prefetch(at[0], line + PREFETCH_BYTES)
-            if nibbles:
-                codes, scale = nibbles.to_bytes(code, at[0]), nibbles.lane_scales(code, at[1])
-                products = (digits.product(code, codes, code.at(inputs, token, 4 * STEP)) for token in range(count))
-                return [code.fma(product, scale, total) for product, total in zip(products, totals, strict=True)]
-            for part, weights in enumerate(form.decode(code, *at)):
+            if not nibbles:
+                return add_products(form.weights(code, *at), inputs, totals)
+            if form.paired:
+                products = add_products(formats.nibble_pairs(code, nibbles, at[0]), inputs, [FLOATS(None)] * count)
+            else:
+                codes = nibbles.to_bytes(code, at[0])
+                products = [digits.product(code, codes, code.at(inputs, token, 4 * STEP)) for token in range(count)]
+            scale = nibbles.lane_scales(code, at[1])
+            return [code.fma(product, scale, total) for product, total in zip(products, totals, strict=True)]
+
+        def add_products(registers: list[Value], inputs: Value, totals: list[Value]) -> list[Value]:
+            for part, weights in enumerate(registers):
                 for token in range(count):
-                    values, slot = code.load(FLOATS, inputs, 4 * STEP * token + WIDTH * part), token + part % chains
-                    totals[slot] = code.fma(weights, values, totals[slot])
+                    values = code.load(FLOATS, inputs, 4 * form.words * token + WIDTH * part)
+                    totals[token + part % chains] = fma(weights, values, totals[token + part % chains])
             return totals
 
         def add_rows(top: Value, _: list[Value]) -> list[Value]:
@@ -103,7 +112,7 @@ def dot_rows(
             row_scales = [code.at(code.pointer(scales), builder.mul(row, scale_row)) for row in real]
 
             def body(step: Value, totals: list[Value]) -> list[Value]:
-                inputs, results = code.at(code.pointer(x), builder.mul(step, gap), 4 * STEP), []
+                inputs, results = code.at(code.pointer(x), builder.mul(step, gap), 4 * form.words), []
                 for i in range(streams):
                     at = form.step_at(code, row_codes[i], row_scales[i], step)
                     results += add_step(at, inputs, totals[i * each : (i + 1) * each])
@@ -125,14 +134,22 @@ def dot_rows(
 
 @runtime.primitive(VOID)
 def decode_row(code: Code, kind: Any, codes: Any, scales: Any, first_step: Any, steps: Any, out: Any) -> None:
+    """As floats, or as pairs whose factors, one for each group or for all, lie DEPTH words further on."""
+
     def emit(form: Format) -> None:
         row_scale = code.splat(code.pointer(scales)) if form.has_row_scale else None
+        factors = code.at(code.pointer(out), DEPTH, 4)
+        if form.paired:
+            code.store(row_scale or vectors.every(FLOATS, 1), factors)
 
         def body(index: Value, _: list[Value]) -> list[Value]:
             at = form.step_at(code, code.pointer(codes), code.pointer(scales), code.builder.add(first_step, index))
-            for part, values in enumerate(form.decode(code, *at)):
-                values = values if row_scale is None else code.builder.fmul(values, row_scale)
-                code.store(values, code.at(code.pointer(out), index, 4 * STEP), WIDTH * part)
+            for part, values in enumerate(form.weights(code, *at)):
+                values = values if row_scale is None or form.paired else code.builder.fmul(values, row_scale)
+                code.store(values, code.at(code.pointer(out), index, 4 * form.words), WIDTH * part)
+            if form.paired and form.has_group_scales:
+                size = 4 * STEP // form.group
+                code.store(code.load(vectors.Vector(vectors.I8, size), at[1]), code.at(factors, index, size))
             return []
 
         code.fold(steps, [], body)
@@ -140,14 +157,17 @@ def decode_row(code: Code, kind: Any, codes: Any, scales: Any, first_step: Any, 
     code.switch(kind, {index: functools.partial(emit, form) for index, form in enumerate(formats.FORMATS)})
 
 
-def tile_product(row_pitch: int, column_pitch: int) -> Any:
+def tile_product(row_pitch: int, column_pitch: int, paired: bool = False) -> Any:
     @runtime.primitive(VOID)
-    def multiply(code: Code, tokens: Any, block: Any, panel: Any, depth: Any, sums: Any, ahead: Any, pace: Any) -> None:
+    def multiply(
+        code: Code, tokens: Any, block: Any, panel: Any, depth: Any, sums: Any, ahead: Any, pace: Any, factors: Any
+    ) -> None:
         """`sums[TILE_ROWS, PANEL] += block[TILE_ROWS, depth] @ panel[depth, PANEL]`, or the half that holds `tokens`.
 
         Meanwhile it fetches memory from `ahead` on, `pace` bytes apart. In one burst that would stall the products.
+        Pairs are summed with a factor for each row.
         """
-        builder, out = code.builder, code.pointer(sums)
+        builder, out, fma = code.builder, code.pointer(sums), code.pair_fma if paired else code.fma
 
         def emit(halves: int) -> None:
             offsets = [WIDTH * (2 * row + half) for row in range(TILE_ROWS) for half in range(halves)]
@@ -167,15 +187,17 @@ def tile_product(row_pitch: int, column_pitch: int) -> Any:
                         weight = code.splat(weights, 4 * (row * row_pitch + column * column_pitch))
                         for half in range(halves):
                             slot = (row * halves + half) * chains + column % chains
-                            totals[slot] = code.fma(weight, values[half], totals[slot])
+                            totals[slot] = fma(weight, values[half], totals[slot])
                 return totals
 
             for offset in offsets[::halves]:
                 code.prefetch(out, offset)
             totals = code.fold(builder.udiv(depth, I64(UNROLL)), [FLOATS(None)] * (len(offsets) * chains), body)
             for index, offset in enumerate(offsets):
-                parts = totals[index * chains : (index + 1) * chains]
-                code.store(functools.reduce(builder.fadd, parts, code.load(FLOATS, out, offset)), out, offset)
+                total = functools.reduce(builder.fadd, totals[index * chains : (index + 1) * chains])
+                if paired:
+                    total = builder.fmul(total, code.splat(code.pointer(factors), 4 * (index // halves) * row_pitch))
+                code.store(builder.fadd(total, code.load(FLOATS, out, offset)), out, offset)
 
         is_wide = builder.zext(builder.icmp_signed(">", tokens, I64(LANES)), I64)
         code.switch(is_wide, {0: functools.partial(emit, 1), 1: functools.partial(emit, 2)})
@@ -184,3 +206,4 @@ def tile_product(row_pitch: int, column_pitch: int) -> Any:
 
 
 multiply_tile, multiply_transposed_tile = tile_product(PITCH, 1), tile_product(1, PITCH)
+multiply_paired_tile = tile_product(PITCH, 1, paired=vectors.HAS_PAIRS)

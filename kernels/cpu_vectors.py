@@ -16,6 +16,7 @@ FEATURES = {feature[1:] for feature in _features.split(",") if feature.startswit
 LANES = 16 if "avx512bw" in FEATURES else 8 if "avx2" in FEATURES else 4
 WIDTH = 4 * LANES  # bytes in a register
 REGISTERS = 32 if LANES == 16 or not TRIPLE.startswith("x86") else 16
+HAS_PAIRS = LANES == 16 and "avx512bf16" in FEATURES  # one instruction adds two bf16 products to each float
 # x86's byte shuffle, and its sums of adjacent products: of unsigned with signed bytes, and of 16-bit integers.
 X86 = {
     16: ("avx512.pshuf.b.512", "avx512.pmaddubs.w.512", "avx512.pmaddw.d.512"),
@@ -100,6 +101,11 @@ class Code:
     def fma(self, a: Value, b: Value, total: Value) -> Value:
         return self.call(f"llvm.fmuladd.v{LANES}f32", FLOATS, a, b, total)
 
+    def pair_fma(self, a: Value, b: Value, total: Value) -> Value:
+        """`fma` of both bf16 halves of each lane. LLVM upgrades this signature to its later one."""
+        operands = (self.builder.bitcast(x, WORDS) for x in (a, b))
+        return self.call("llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, total, *operands)
+
     def total(self, vector: Value) -> Value:
         while (half := vector.type.count // 2) > 0:
             halves = (self.shuffle(vector, vector, range(start, start + half)) for start in (0, half))
@@ -131,6 +137,15 @@ class Code:
         words = self.builder.bitcast(pairs, WORDS)
         even, odd = self.builder.shl(words, every(WORDS, 16)), self.builder.and_(words, every(WORDS, -65536))
         return [self.builder.bitcast(even, FLOATS), self.builder.bitcast(odd, FLOATS)]
+
+    def narrow(self, even: Value, odd: Value) -> Value:
+        """The inverse of `widen`, for floats that bf16 holds exactly."""
+        low, high = (self.builder.bitcast(x, WORDS) for x in (even, odd))
+        return self.builder.bitcast(self.builder.or_(self.builder.lshr(low, every(WORDS, 16)), high), FLOATS)
+
+    def lookup_halves(self, table: Value, indices: Value) -> Value:
+        """The low five bits of each half lane pick from the 32 halves of `table`."""
+        return self.call("llvm.x86.avx512.permvar.hi.512", HALVES, table, self.builder.bitcast(indices, HALVES))
 
     def fold(
         self, count: Value, start: Sequence[Value], body: Callable[[Value, list[Value]], list[Value]]
