@@ -3,6 +3,7 @@
 safetensors' own reader maps a whole shard privately, which the system refuses for one larger than its memory.
 """
 
+import contextlib
 import json
 import math
 import mmap
@@ -104,9 +105,12 @@ def map_bytes(name: str, path: str, start: int, end: int, access: int) -> memory
     offset = start - start % mmap.ALLOCATIONGRANULARITY
     try:
         with open(path, "rb") as file:
-            return memoryview(mmap.mmap(file.fileno(), end - offset, access=access, offset=offset))[start - offset :]
+            mapping = mmap.mmap(file.fileno(), end - offset, access=access, offset=offset)
     except OSError as error:
         raise OSError(error.errno, f"Cannot map {name} in {path}: {error.strerror}") from error
+    with contextlib.suppress(AttributeError, OSError):  # where Linux has large pages, first reads are much faster
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    return memoryview(mapping)[start - offset :]
 
 
 class ReadOnlyFiles:

@@ -62,6 +62,7 @@ def tokens_per_second(gguf_file: Path, threads: int, work: Work) -> float:
     common = ("-m", gguf_file, "-t", threads)
     if work.batch > 1:
         sizes = ("-c", 8192, "-npp", work.context, "-ntg", work.decode, "-npl", work.batch)
-        return float(json.loads(run("llama-batched-bench", *common, *sizes, "--output-format", "jsonl"))["speed_tg"])
+        outputs = (run("llama-batched-bench", *common, *sizes, "--output-format", "jsonl") for _ in range(5))
+        return float(json.loads(next(filter(bytes.strip, outputs)))["speed_tg"])  # it can exit before its log is out
     sizes = ("-p", work.prompt, "-n", work.decode, "-d", work.context - 1, "-r", 1)
     return float(json.loads(run("llama-bench", *common, *sizes, "-o", "json"))[0]["avg_ts"])

@@ -37,6 +37,12 @@ def padding_room(height: int, columns: int) -> int:
 
 
 @helper
+def block_height(tokens: int, columns: int) -> int:
+    """Rows that are read once, where they lie, make long streams. The others must stay in the caches."""
+    return tiles.FEW_ROWS if tokens <= DOT_TOKENS and columns % STEP == 0 else BLOCK_ROWS
+
+
+@helper
 def rows_of(kind: int, codes: int, scales: int, columns: int, top: int, height: int, spare: int) -> Rows:
     """The inner loops read whole steps, so rows that end within one are copied to `spare` and filled up."""
     (code_pitch, scale_pitch), padded = pitches(kind, columns), round_up(columns, STEP)
@@ -67,13 +73,13 @@ def decode(rows: Rows, row: int, first_step: int, steps: int, out: int) -> None:
 
 @helper
 def few_tokens(rows: Rows, x: int, tokens: int, sums: int) -> None:
-    """`sums[token, BLOCK_ROWS]`, from `x[steps, tokens, words]`."""
+    """`sums[token, FEW_ROWS]`, from `x[steps, tokens, words]`."""
     passes, words = (tokens + DOT_TOKENS - 1) // DOT_TOKENS, formats.STEP_WORDS[rows.kind]
     for part in range(passes):
         first = tokens * part // passes
         tiles.dot_rows(
             rows.kind, tokens * (part + 1) // passes - first, rows.codes, rows.code_pitch, rows.scales,
-            rows.scale_pitch, rows.height, rows.steps, x + 4 * first * words, tokens, sums + 4 * first * BLOCK_ROWS,
+            rows.scale_pitch, rows.height, rows.steps, x + 4 * first * words, tokens, sums + 4 * first * tiles.FEW_ROWS,
         )  # fmt: skip
 
 

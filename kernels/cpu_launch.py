@@ -6,6 +6,7 @@ So one parallel loop serves every kernel, and finishes however many of its threa
 """
 
 import functools
+import math
 import os
 import struct
 import threading
@@ -15,6 +16,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -29,6 +31,7 @@ MOST_ARGUMENTS = 24
 COUNTERS = 256  # bytes for the numbers of parts taken and done, in cache lines of their own
 SMALL_JOB = 1 << 14  # values for which another thread costs as much as it saves
 LARGEST_KEPT_SCRATCH = 128 << 20
+LARGE_PAGES_FROM = 4 << 20  # bytes for which numpy, unlike torch, asks for large pages, and so saves most faults
 
 
 @runtime.primitive(runtime.INT)
@@ -83,7 +86,7 @@ def serve_on_threads(start: int, end: int, threads: int, memory: int, room: int)
         serve(start, end, memory, memory + COUNTERS)
     else:
         for index in numba.prange(threads):
-            serve(start, end, memory, memory + COUNTERS + room * runtime.np.int64(index))
+            serve(start, end, memory, memory + COUNTERS + room * np.int64(index))
 
 
 def cached_by_source(function: Callable[..., None]) -> Callable[..., None]:
@@ -141,7 +144,15 @@ def scratch(purpose: str, count: int) -> Tensor:
 def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     if caller.tape is not None:
         return caller.tape.allocate(shape, dtype)
-    return torch.empty(shape, dtype=dtype, device="cpu")
+    if (size := math.prod(shape) * dtype.itemsize) < LARGE_PAGES_FROM:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    storage = torch.from_numpy(aligned_bytes(size)).untyped_storage()
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape)
+
+
+def aligned_bytes(size: int) -> np.ndarray:
+    memory = np.empty(size + 64, dtype=np.uint8)
+    return memory[-memory.ctypes.data % 64 :][:size]
 
 
 def common(count: int) -> Tensor:
@@ -213,13 +224,19 @@ class Worker:
         signature = runtime.VOID(*[runtime.INT] * self.function.__code__.co_argcount)
         return numba.cfunc(signature, cache=True, **runtime.OPTIONS)(self.function)
 
+    @functools.cached_property
+    def address(self) -> int:
+        return self.compiled.address
+
     def __call__(self, parts: int | Sequence[int], room: int, *arguments: Any) -> None:
         """With a number of parts for each of several stages, the worker takes the stage as its last argument."""
         stages = (parts,) if isinstance(parts, int) else parts
-        words = [argument if type(argument) is int else word(argument) for argument in arguments]
-        function, length, program = self.compiled.address, ARGUMENTS + len(words) + 1, array("q")
-        for stage, count in enumerate(stages):
-            program.fromlist([function, count, length, *words, stage])
+        call = [self.address, stages[0], ARGUMENTS + len(arguments) + 1]
+        call += [argument if type(argument) is int else word(argument) for argument in arguments]
+        program = array("q", [*call, 0]) * len(stages)
+        for stage in range(1, len(stages)):
+            start = stage * call[LENGTH]
+            program[start + PARTS], program[start + call[LENGTH] - 1] = stages[stage], stage
         if caller.tape is not None:
             caller.tape.add(program, arguments, room)
         start, size = program.buffer_info()

@@ -20,7 +20,7 @@ from . import cpu_tiles as tiles
 LANES, STEP, PANEL, BLOCK_ROWS, FEW_TOKENS = tiles.LANES, tiles.STEP, tiles.PANEL, tiles.BLOCK_ROWS, blocks.FEW_TOKENS
 integers, helper, round_up = runtime.integers, runtime.helper, runtime.round_up
 
-JOB_TOKENS = 512
+JOB_TOKENS = 256
 UNIT_ROWS = 12  # threads share a matrix in multiples of this
 READ_COST = 3  # of a weight, in multiplications
 PARTS_PER_THREAD = 4
@@ -94,12 +94,8 @@ def multiply(
         table + padded // STEP * formats.FORMATS[kind].words * (tokens + min(jobs, tokens // (FEW_TOKENS + 1)) * PANEL)
     )
     parts = launch.parts_for(rows * columns * (tokens + READ_COST * min(count, tokens)) // 8, PARTS_PER_THREAD)
-    tapers = parts > 2 and parts > 2 * launch.thread_count()
-    stages = (
-        1,
-        launch.parts_for(tokens * columns),
-        parts if tapers or parts == 1 else min(parts, launch.thread_count()),
-    )
+    tapers = parts > 2 * launch.thread_count()  # else each thread takes one equal part
+    stages = (1, launch.parts_for(tokens * columns), parts if tapers else min(parts, launch.thread_count()))
     room = SUMS_ROOM + BLOCK_ROOM + blocks.padding_room(BLOCK_ROWS, columns)
     sizes = (kind, rows, columns, tokens, count, 4 * table, int(tapers))
     product(stages, room, x, out, addresses, ids, sources, common, *sizes)
@@ -195,8 +191,9 @@ def multiply_share(work: Product, part: int, parts: int, tapers: int, room: int,
         job = integers(record)
         before, cost = job[COST] * units, job[TOKENS] + READ_COST
         matrix, bottom = integers(addresses + 16 * job[MATRIX]), min(work.rows, (end - before) // cost * UNIT_ROWS)
-        for top in range(max(0, begin - before) // cost * UNIT_ROWS, bottom, BLOCK_ROWS):
-            height, spare = min(BLOCK_ROWS, bottom - top), room + 4 * (SUMS_ROOM + BLOCK_ROOM)
+        tallest = blocks.block_height(job[TOKENS], work.columns)
+        for top in range(max(0, begin - before) // cost * UNIT_ROWS, bottom, tallest):
+            height, spare = min(tallest, bottom - top), room + 4 * (SUMS_ROOM + BLOCK_ROOM)
             rows = blocks.rows_of(work.kind, matrix[0], matrix[1], work.columns, top, height, spare)
             x = work.laid + 4 * job[SLOT] * rows.steps * formats.STEP_WORDS[work.kind]
             multiply_block(rows, x, job[TOKENS], room, out, job[FIRST] * work.rows + top, work.spacing * work.rows)
@@ -220,5 +217,5 @@ def multiply_block(rows: blocks.Rows, x: int, tokens: int, sums: int, out: int, 
         if not few:
             transpose(sums + 4 * start * BLOCK_ROWS, PANEL, rows.height, present, block, BLOCK_ROWS)
         for token in range(present):
-            line = (sums if few else block) + 4 * token * BLOCK_ROWS
+            line = sums + 4 * token * tiles.FEW_ROWS if few else block + 4 * token * BLOCK_ROWS
             runtime.write(line, rows.height, out, first + (start + token) * pitch)

@@ -72,8 +72,8 @@ class Tape:
         count = math.prod(shape)
         free = self.free[size := max(1, count) * dtype.itemsize]
         if not free:
-            self.held.append(memory := np.empty(size + 64, dtype=np.uint8))
-            free.append(memory[-memory.ctypes.data % 64 :][:size])
+            free.append(launch.aligned_bytes(size))
+            self.held.append(free[-1])
             self.fixed.add(free[-1].ctypes.data)
         loan = memoryview(memory := free.pop())  # type: ignore[arg-type]
         weakref.finalize(loan, free.append, memory)

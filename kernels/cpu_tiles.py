@@ -12,15 +12,17 @@ from . import cpu_vectors as vectors
 LANES, WIDTH, FLOATS, I64 = vectors.LANES, vectors.WIDTH, vectors.FLOATS, vectors.I64
 STEP, Format, Code, Value, VOID = formats.STEP, formats.Format, vectors.Code, vectors.Value, runtime.VOID
 
-BLOCK_ROWS = 96  # of a matrix, whose sums are held at a time
-
 # Few tokens: weights are decoded in registers, from several rows at once to keep the memory bus full.
 DOT_TOKENS = 4
-DOT_ROWS = (0, 4, 4, 3, 2) if vectors.REGISTERS == 16 else (0, 4, 4, 4, 4)  # by the number of tokens
-PREFETCH_BYTES = 1024
+DOT_ROWS = (0, 4, 4, 3, 2) if vectors.REGISTERS == 16 else (0, 2, 4, 4, 4)  # by the number of tokens
+FEW_ROWS = 1536  # of a matrix, whose sums are held at a time
+PREFETCH_BYTES = 4096  # for all the rows together
+# Weights that are read once need not displace the interpreter from the caches. Only AMD streams as fast that way.
+STREAM_LEVEL = 4 if "sse4a" in vectors.FEATURES else 1
 
 # Many tokens: weights are decoded into a block of floats, DEPTH columns at a time, and broadcast from there.
 TILE_ROWS = 6 if vectors.REGISTERS == 16 else 12
+BLOCK_ROWS = 16 * TILE_ROWS
 PANEL = 2 * LANES  # tokens in a tile
 DEPTH = 256
 PITCH = DEPTH + 16  # floats between a block's rows, so that they fall in different cache sets
@@ -72,7 +74,7 @@ def dot_rows(
     code: Code, kind: Any, tokens: Any, codes: Any, code_row: Any, scales: Any, scale_row: Any, height: Any,
     steps: Any, x: Any, gap: Any, sums: Any,
 ) -> None:  # fmt: skip
-    """`sums[token, BLOCK_ROWS]`, for the first `tokens` of `x[steps, gap, words]`.
+    """`sums[token, FEW_ROWS]`, for the first `tokens` of `x[steps, gap, words]`.
 
     The rows that are read together lie far apart, so that each is one long stream.
     """
@@ -87,7 +89,9 @@ def dot_rows(
         def add_step(at: tuple[Value, Value], inputs: Value, totals: list[Value]) -> list[Value]:
             code.fence()
             for line in range(0, form.code_bytes, 64):
-                code.prefetch(at[0], line + PREFETCH_BYTES)
+                code.prefetch(at[0], line + PREFETCH_BYTES // streams, STREAM_LEVEL if count < 3 else 1)
+            if form.group:
+                code.prefetch(at[1], 128)
             if not nibbles:
                 return add_products(form.weights(code, *at), inputs, totals)
             if form.paired:
@@ -124,7 +128,7 @@ def dot_rows(
                     total = code.total(functools.reduce(builder.fadd, totals[i * each + token :][:chains]))
                     if form.has_row_scale:
                         total = builder.fmul(total, code.load(vectors.F32, row_scales[i]))
-                    code.store(total, code.at(code.pointer(sums), row, 4), 4 * BLOCK_ROWS * token)
+                    code.store(total, code.at(code.pointer(sums), row, 4), 4 * FEW_ROWS * token)
             return []
 
         code.fold(length, [], add_rows)

@@ -62,6 +62,7 @@ class Code:
         self.builder.store(value, self.builder.bitcast(self.at(pointer, offset), value.type.as_pointer()), align=1)
 
     def prefetch(self, pointer: Value, offset: int = 0, level: int = 1) -> None:
+        """Into that level of cache. 4 stands for a line that is dropped after its use."""
         self.call("llvm.prefetch.p0", ir.VoidType(), self.at(pointer, offset), I32(0), I32(4 - level), I32(1))
 
     def fence(self) -> None:
