@@ -5,6 +5,7 @@ These lines are for it:
 
 from .kernels/cpu_attention import *
 from .kernels/cpu_blocks import *
+from .kernels/cpu_compile import *
 from .kernels/cpu_digits import *
 from .kernels/cpu_formats import *
 from .kernels/cpu_kda import *

@@ -51,7 +51,7 @@ class Ops:
         """Those that are not tensors, such as a packed matrix, need nothing of a kernel."""
         if self.backend != "cpu" or torch.is_autocast_enabled("cpu") or is_being_traced():
             return False
-        for x in operands:  # noqa: SIM110 (a generator would double the cost of a check that every op makes)
+        for x in operands:  # a generator would double the cost of a check that every op makes
             # Kernels read raw memory, which a sharded or quantized tensor subclass does not have.
             if isinstance(x, Tensor) and not (type(x) in PLAIN_TENSORS and x.is_cpu and x.dtype in KERNEL_DTYPES):
                 return False

@@ -2,7 +2,7 @@
 
 These are the products, norms and routing. `ops_reference_kda` and `ops_reference_mla` have the rest.
 
-Shape letters: B batch, T tokens, H heads, S keys, G heads of keys, K channels of a head, D channels, W convolution taps.
+Shape letters: B batch, T tokens, H heads, S keys, G heads of keys, K channels of a head, D channels, W taps.
 """
 
 from collections.abc import Sequence

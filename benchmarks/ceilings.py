@@ -1,7 +1,9 @@
 """What this machine can do at most, and what one token asks of it."""
 
+import functools
 import math
-import time
+import statistics
+import timeit
 from collections.abc import Callable
 from typing import Any
 
@@ -12,30 +14,27 @@ from kimi_k3.backends import cpu_kernels
 from kimi_k3.layers import PackedLinear, matrix_of
 
 
-def best_seconds(work: Callable[[], object], runs: int = 7) -> float:
-    times = []
-    for _ in range(runs):
-        start = time.perf_counter()
-        work()
-        times.append(time.perf_counter() - start)
-    return min(times)
+def seconds(work: Callable[[], object]) -> float:
+    return statistics.median(timeit.repeat(work, number=1, repeat=5))
+
+
+@functools.cache
+def gigabyte() -> torch.Tensor:
+    return torch.ones(1 << 15, 1 << 13)
 
 
 def bytes_per_second() -> float:
-    """The fastest of three ways to read 2 GB once: two of torch's, and our own float32 product."""
-    values, vector = torch.ones(1 << 16, 1 << 13), torch.ones(1 << 13)
-    ways = values.sum, lambda: values @ vector, lambda: cpu_kernels().linear(vector, values)
-    return values.nbytes / min(map(best_seconds, ways))
+    """The fastest of three ways to read memory once: two of torch's, and our own float32 product."""
+    values = gigabyte()
+    ways: tuple[Callable[[], object], ...]
+    ways = values.sum, lambda: values @ values[0], lambda: cpu_kernels().linear(values[0], values)
+    return values.nbytes / min(seconds(way) for way in ways)
 
 
 def flops_per_second(dtype: torch.dtype) -> float:
     """torch's best matrix product, in float32 or in `dtype`."""
-
-    def rate(dtype: torch.dtype, size: int) -> float:
-        matrix = torch.randn(size, size).to(dtype)
-        return 2 * size**3 / best_seconds(lambda: matrix @ matrix.T, runs=3)
-
-    return max(rate(torch.float32, 3072), rate(dtype, 1536))
+    matrices = (torch.randn(2048, 2048).to(kind) for kind in {torch.float32, dtype})
+    return 2 * 2048**3 / min(seconds(functools.partial(torch.mm, matrix, matrix.T)) for matrix in matrices)
 
 
 def work_per_token(model: Any, work: Work) -> tuple[float, float]:

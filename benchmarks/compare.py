@@ -27,10 +27,16 @@ PEER_TRUNKS = {"bf16": "bf16", "f32": "f32", "int8": "q8_0", "int4": "q4_0"}
 @torch.no_grad()
 def check_output(model: Any, folder: Path) -> None:
     """Both product kernels against plain torch. In bf16, flipped routes compound, so: medians, after a few layers."""
-    ids, plain = random_ids(model, 1, 12, seed=0), type(model).from_pretrained(folder, backend="torch", dtype=model.dtype)
+    ids, plain = (
+        random_ids(model, 1, 12, seed=0),
+        type(model).from_pretrained(folder, backend="torch", dtype=model.dtype),
+    )
     expected = plain.base_model(ids, output_hidden_states=True).hidden_states[4]
     for tokens in 3, 12:
-        found, wanted = model.base_model(ids[:, :tokens], output_hidden_states=True).hidden_states[4], expected[:, :tokens]
+        found, wanted = (
+            model.base_model(ids[:, :tokens], output_hidden_states=True).hidden_states[4],
+            expected[:, :tokens],
+        )
         error = ((found - wanted).norm(dim=-1) / wanted.norm(dim=-1)).median()
         print(f"Median error of {tokens} tokens after four layers, against the torch back end: {error:.3f}")
         if not error < 0.5:  # unrelated states give 1.4
@@ -46,34 +52,33 @@ def warm(paths: Iterable[Path]) -> None:
                 pass
 
 
-def compare(model: Any, folder: Path, gguf: Path, work: Work, rounds: int) -> list[float]:
-    """Median speeds, taken in turns: llama.cpp's, ours, and ours when the last layer computes every position."""
-    speeds = []
-    for seed in range(rounds):
-        warm([gguf])
-        theirs = llama_cpp.tokens_per_second(gguf, torch.get_num_threads(), work)
-        warm(folder.glob("*.safetensors"))
-        tokens_per_second(model, Work(min(work.prompt or 64, 64)), rounds + seed)
-        ours = every_position = tokens_per_second(model, work, seed)
-        if work.prompt:
-            with model.base_model.layers[-1].register_forward_hook(lambda *_: None):  # a hook turns the skipping off
-                every_position = tokens_per_second(model, work, seed)
-        speeds.append((theirs, ours, every_position))
-        print(f"round {seed + 1}: {theirs:.2f}, {ours:.2f}, {every_position:.2f}", file=sys.stderr)
-    return [statistics.median(column) for column in zip(*speeds, strict=True)]
+def one_round(model: Any, folder: Path, gguf: Path, work: Work, seed: int) -> tuple[float, ...]:
+    """llama.cpp's speed, ours, ours when the last layer computes every position, and the ceilings around that run."""
+    warm([gguf])
+    theirs = llama_cpp.tokens_per_second(gguf, torch.get_num_threads(), work)
+    warm(folder.glob("*.safetensors"))
+    tokens_per_second(model, Work(min(work.prompt or 64, 64)), 1000 + seed)
+    before = ceilings.bytes_per_second()  # on a shared machine, this changes from minute to minute
+    ours = every_position = tokens_per_second(model, work, seed)
+    if work.prompt:
+        with model.base_model.layers[-1].register_forward_hook(lambda *_: None):  # a hook turns the skipping off
+            every_position = tokens_per_second(model, work, seed)
+    bandwidth, rate = (before + ceilings.bytes_per_second()) / 2, ceilings.flops_per_second(model.dtype)
+    print(f"{work}: {theirs:.2f}, {ours:.2f}, {every_position:.2f}, {bandwidth / 1e9:.1f} GB/s", file=sys.stderr)
+    return theirs, ours, every_position, bandwidth, rate
 
 
 def report(model: Any, folder: Path, gguf: Path, works: list[Work], args: argparse.Namespace) -> None:
-    bandwidth, rate = ceilings.bytes_per_second(), ceilings.flops_per_second(model.dtype)
-    print(f"{torch.get_num_threads()} threads. Ceilings: {bandwidth / 1e9:.1f} GB/s, {rate / 1e9:.0f} GFLOP/s")
-    print("| Model | Work | llama.cpp | Ours | Ratio | Nothing skipped | GB/s | GFLOP/s | Of the ceiling |")
-    print("|---|---|---|---|---|---|---|---|---|")
+    print("| Model | Work | llama.cpp | Ours | Ratio | Nothing skipped | Our rate, of the nearer ceiling |")
+    print("|---|---|---|---|---|---|---|")
     for work in works:
-        theirs, ours, whole = compare(model, folder, gguf, work, args.rounds)
-        read, flops = (whole * cost for cost in ceilings.work_per_token(model, work))
+        rounds = [one_round(model, folder, gguf, work, seed) for seed in range(args.rounds)]
+        theirs, ours, whole, *limits = map(statistics.median, zip(*rounds, strict=True))
+        bounds = zip(ceilings.work_per_token(model, work), limits, ("GB/s", "GFLOP/s"), strict=True)
+        cost, limit, unit = max(bounds, key=lambda bound: bound[0] / bound[1])
         ratios = f"{ours / theirs:.2f}× |" + f" {whole / theirs:.2f}×" * bool(work.prompt)
-        rates = f"{read / 1e9:.1f} | {flops / 1e9:.0f} | {max(read / bandwidth, flops / rate):.0%}"
-        print(f"| `{args.preset}` {args.trunk} | {work} | {theirs:.1f} | {ours:.1f} | {ratios} | {rates} |", flush=True)
+        share = f"{whole * cost / 1e9:.0f} of {limit / 1e9:.0f} {unit}, {whole * cost / limit:.0%}"
+        print(f"| `{args.preset}` {args.trunk} | {work} | {theirs:.1f} | {ours:.1f} | {ratios} | {share} |", flush=True)
 
 
 def report_sampling(model: Any, args: argparse.Namespace) -> None:

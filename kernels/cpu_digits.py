@@ -13,7 +13,9 @@ from . import cpu_formats as formats
 from . import cpu_vectors as vectors
 
 LANES, WIDTH, FLOATS, WORDS, BYTES = vectors.LANES, vectors.WIDTH, vectors.FLOATS, vectors.WORDS, vectors.BYTES
-Code, Value, every = vectors.Code, vectors.Value, vectors.every
+Code = vectors.Code
+Value = vectors.Value
+every = vectors.every
 PLACES = (1, 128, -32768)  # what each digit is worth, which must fit 16 bits
 OFFSET, POWERS = 6 * WIDTH, 7 * WIDTH
 

@@ -14,7 +14,9 @@ import torch
 from . import cpu_vectors as vectors
 
 LANES, WIDTH, FLOATS, WORDS, BYTES = vectors.LANES, vectors.WIDTH, vectors.FLOATS, vectors.WORDS, vectors.BYTES
-Code, Value, every = vectors.Code, vectors.Value, vectors.every
+Code = vectors.Code
+Value = vectors.Value
+every = vectors.every
 STEP = 8 * LANES  # the columns that one register of four-bit codes holds
 BY_LANE = np.arange(STEP).reshape(LANES, 8).T.flatten()  # each lane of the eight registers holds adjacent columns
 EVEN_THEN_ODD = np.arange(STEP).reshape(4, LANES, 2).transpose(0, 2, 1).flatten()

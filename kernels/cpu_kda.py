@@ -11,7 +11,9 @@ from . import cpu_runtime as runtime
 from . import cpu_vectors as vectors
 
 floats, octets, read, write, expect = runtime.floats, runtime.octets, runtime.read, runtime.write, launch.expect
-Code, Value, FLOATS, WIDTH = vectors.Code, vectors.Value, vectors.FLOATS, vectors.WIDTH
+Code = vectors.Code
+Value = vectors.Value
+FLOATS, WIDTH = vectors.FLOATS, vectors.WIDTH
 SPAN = 256  # channels that are convolved at a time
 STRIP_REGISTERS = 4
 STRIP = STRIP_REGISTERS * vectors.LANES  # a state's columns are independent, and this many fit the first cache

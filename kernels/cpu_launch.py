@@ -5,27 +5,26 @@ A program is a list of calls to workers. Threads take its parts in order, and ea
 So one parallel loop serves every kernel, and finishes however many of its threads really run.
 """
 
-import functools
 import math
 import os
 import struct
 import threading
-import zlib
 from array import array
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from . import cpu_compile as compiling
 from . import cpu_runtime as runtime
 from . import cpu_vectors as vectors
 
-numba, integers, Code, Value, I64 = runtime.numba, runtime.integers, vectors.Code, vectors.Value, vectors.I64
+Code = vectors.Code
+Value = vectors.Value
+numba, integers, I64 = runtime.numba, runtime.integers, vectors.I64
 
-SOURCE_DIGEST = zlib.crc32(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("cpu_*.py")))))
 FUNCTION, PARTS, LENGTH, ARGUMENTS = range(4)  # the words of a call
 MOST_ARGUMENTS = 24
 COUNTERS = 256  # bytes for the numbers of parts taken and done, in cache lines of their own
@@ -89,12 +88,10 @@ def serve_on_threads(start: int, end: int, threads: int, memory: int, room: int)
             serve(start, end, memory, memory + COUNTERS + room * np.int64(index))
 
 
-def cached_by_source(function: Callable[..., None]) -> Callable[..., None]:
-    function.__qualname__ += f"_{SOURCE_DIGEST}"  # names the cache file, which Numba ties to one source file only
-    return function
-
-
-serve_on_threads = numba.njit(parallel=True, nogil=True, cache=True)(cached_by_source(serve_on_threads))
+serve_on_threads.__qualname__ += (
+    f"_{compiling.DIGEST}"  # names the cache file, which Numba ties to one source file only
+)
+serve_on_threads = numba.njit(parallel=True, nogil=True, cache=True)(serve_on_threads)
 
 
 class Pool:
@@ -147,7 +144,7 @@ def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     if (size := math.prod(shape) * dtype.itemsize) < LARGE_PAGES_FROM:
         return torch.empty(shape, dtype=dtype, device="cpu")
     storage = torch.from_numpy(aligned_bytes(size)).untyped_storage()
-    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape)
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage).resize_(shape)
 
 
 def aligned_bytes(size: int) -> np.ndarray:
@@ -217,21 +214,12 @@ class Worker:
 
     def __init__(self, function: Callable[..., None]) -> None:
         assert function.__code__.co_argcount <= 3 + MOST_ARGUMENTS
-        self.function = cached_by_source(function)
-
-    @functools.cached_property
-    def compiled(self) -> Any:
-        signature = runtime.VOID(*[runtime.INT] * self.function.__code__.co_argcount)
-        return numba.cfunc(signature, cache=True, **runtime.OPTIONS)(self.function)
-
-    @functools.cached_property
-    def address(self) -> int:
-        return self.compiled.address
+        self.function = function
 
     def __call__(self, parts: int | Sequence[int], room: int, *arguments: Any) -> None:
         """With a number of parts for each of several stages, the worker takes the stage as its last argument."""
         stages = (parts,) if isinstance(parts, int) else parts
-        call = [self.address, stages[0], ARGUMENTS + len(arguments) + 1]
+        call = [compiling.address_of(self.function), stages[0], ARGUMENTS + len(arguments) + 1]
         call += [argument if type(argument) is int else word(argument) for argument in arguments]
         program = array("q", [*call, 0]) * len(stages)
         for stage in range(1, len(stages)):

@@ -10,7 +10,9 @@ from . import cpu_runtime as runtime
 from . import cpu_tiles as tiles
 from . import cpu_vectors as vectors
 
-Code, Value, FLOATS, WORDS, WIDTH = vectors.Code, vectors.Value, vectors.FLOATS, vectors.WORDS, vectors.WIDTH
+Code = vectors.Code
+Value = vectors.Value
+FLOATS, WORDS, WIDTH = vectors.FLOATS, vectors.WORDS, vectors.WIDTH
 PANEL, floats, helper = tiles.PANEL, runtime.floats, runtime.helper
 MASS, BEST = 2, 1  # rows, from the end
 LINE, HALVES = 4 * PANEL, (0, WIDTH)  # in bytes

@@ -10,7 +10,10 @@ from . import cpu_runtime as runtime
 from . import cpu_vectors as vectors
 
 LANES, WIDTH, FLOATS, I64 = vectors.LANES, vectors.WIDTH, vectors.FLOATS, vectors.I64
-STEP, Format, Code, Value, VOID = formats.STEP, formats.Format, vectors.Code, vectors.Value, runtime.VOID
+Format = formats.Format
+Code = vectors.Code
+Value = vectors.Value
+STEP, VOID = formats.STEP, runtime.VOID
 
 # Few tokens: weights are decoded in registers, from several rows at once to keep the memory bus full.
 DOT_TOKENS = 4

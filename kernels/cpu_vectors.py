@@ -11,7 +11,8 @@ except ImportError:  # the `try` keeps transformers from requiring Numba; backen
 
 Value = Any
 
-TRIPLE, _, _features = registry.cpu_target.target_context.codegen().magic_tuple()
+CONTEXT = registry.cpu_target.target_context
+TRIPLE, _, _features = CONTEXT.codegen().magic_tuple()
 FEATURES = {feature[1:] for feature in _features.split(",") if feature.startswith("+")}
 LANES = 16 if "avx512bw" in FEATURES else 8 if "avx2" in FEATURES else 4
 WIDTH = 4 * LANES  # bytes in a register

@@ -4,9 +4,12 @@ from pathlib import Path
 
 import pytest
 from helpers import load
+from huggingface_hub import constants
 from make_checkpoint import PRESETS, write_checkpoint
 
 REFERENCE = Path(__file__).resolve().parents[2] / "shared" / "reference"
+# Processes with a Hub cache of their own still share the compiled kernels.
+os.environ.setdefault("HF_ASSETS_CACHE", constants.HF_ASSETS_CACHE)
 
 
 @pytest.fixture(scope="session")

@@ -255,8 +255,24 @@ def test_a_forked_child_can_multiply():
     assert torch.equal(next(iter(loader)), want)
 
 
+def test_machine_code_is_kept_and_a_damaged_or_unwritable_cache_does_no_harm(tmp_path, monkeypatch):
+    compiling, worker, compilations = launch.compiling, kernels.cpu_routing.count_sort.function, []
+    compiled = compiling.compiled(worker)
+    monkeypatch.setattr(compiling, "compiled", lambda _: compilations.append(1) or compiled)
+    monkeypatch.setattr(compiling.constants, "HF_ASSETS_CACHE", str(tmp_path))
+    code = compiling.machine_code(worker)
+    assert compiling.machine_code(worker) == code and len(compilations) == 1
+    (path,) = tmp_path.rglob("*.gz")
+    whole = path.read_bytes()
+    for damaged in b"", whole[:-9], whole[:200] + bytes(50) + whole[250:]:
+        path.write_bytes(damaged)
+        assert compiling.machine_code(worker) == code
+    monkeypatch.setattr(compiling.constants, "HF_ASSETS_CACHE", str(path))
+    assert compiling.machine_code(worker) == code and len(compilations) == 5
+
+
 def run_for_target(name, features, script, cache, *arguments):
-    target = {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features, "NUMBA_CACHE_DIR": str(cache)}
+    target = {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features, "HF_ASSETS_CACHE": str(cache)}
     source = f"import sys, pytest, kimi_k3.kernels.cpu_vectors as v\n{script}"
     subprocess.run([sys.executable, "-c", source, *arguments], env=os.environ | target, check=True)
 
@@ -293,6 +309,6 @@ def test_the_other_x86_width(tmp_path):
 def test_the_products_compile_for_avx512_with_bf16(tmp_path):
     script = """
 import re, kimi_k3.kernels.cpu_matmul as matmul
-assert re.search(r"vdpbf16ps.*zmm", matmul.product.compiled._library.get_asm_str())
+assert re.search(r"vdpbf16ps.*zmm", matmul.launch.compiling.compiled(matmul.product.function)._library.get_asm_str())
 """
     run_for_target("cooperlake", "+avx512f,+avx512bw,+avx512vl,+avx512dq,+avx512bf16", script, tmp_path)

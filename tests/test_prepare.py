@@ -89,13 +89,14 @@ def as_checkpoint(tensors, source, folder):
 
 
 @pytest.mark.parametrize(
-    ("preset", "settings"), list(zip([*TINY_PRESETS, "tiny"], [(8, 8, 8), (4, 8, 4), (8, 4, 8), (4, 8, 8), (4, 4, 4)]))
+    ("preset", "settings"),
+    [*zip(TINY_PRESETS, [(8, 8, 8), (4, 8, 4), (8, 4, 8), (4, 8, 8)], strict=True), ("tiny", (4, 4, 4))],
 )
 def test_the_bytes_and_the_answers_are_those_of_the_specification(checkpoint, tmp_path, monkeypatch, preset, settings):
     monkeypatch.setattr(container, "SLAB", 1000)
     monkeypatch.setattr(container, "COPY_BYTES", 1001)
     source, out = checkpoint(preset), tmp_path / "out"
-    before, options = digests(source), (part for pair in zip(ALL_FOUR[::2], map(str, settings)) for part in pair)
+    before, options = digests(source), map("{}={}".format, ALL_FOUR[::2], settings)
     assert prepare(source, out, *options) == 0 and digests(source) == before
     (written, decoded), found = by_the_specification(stored(source), *settings), stored(out)
     assert found.keys() == written.keys() and any(name.endswith(".qs") for name in found)

@@ -1,0 +1,65 @@
+"""Compiling workers, and keeping their machine code by the source that it came from.
+
+Numba's own cache is tied to a file's path, and transformers copies remote code for each folder and revision.
+"""
+
+import contextlib
+import functools
+import gzip
+import hashlib
+import os
+import tempfile
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import constants
+
+from . import cpu_runtime as runtime
+from . import cpu_vectors as vectors
+
+try:
+    import llvmlite.binding as llvm
+except ImportError:  # see cpu_vectors.py
+    raise
+
+SOURCE = b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("cpu_*.py"))))
+TOOLS = (runtime.numba.__version__, llvm.llvm_version_info, vectors.CONTEXT.codegen().magic_tuple())
+DIGEST = hashlib.sha256(SOURCE + repr(TOOLS).encode()).hexdigest()[:20]
+engines: list[Any] = []  # they own the memory that the code runs in
+
+
+def compiled(function: Callable[..., None]) -> Any:
+    signature = runtime.VOID(*[runtime.INT] * function.__code__.co_argcount)
+    return runtime.numba.cfunc(signature, **runtime.OPTIONS)(function)
+
+
+def machine_code(function: Callable[..., None]) -> bytes:
+    """A line with the symbol's name, and then an object file."""
+    path = Path(constants.HF_ASSETS_CACHE, "kimi-k3", DIGEST, f"{function.__name__}.gz")
+    with contextlib.suppress(OSError, EOFError, zlib.error):  # gzip's checksum finds a damaged file
+        if code := gzip.decompress(path.read_bytes()):
+            return code
+    worker = compiled(function)
+    _, _, (object_file, _) = worker._library.serialize_using_object_code()
+    code = f"{worker.native_name}\n".encode() + object_file
+    with contextlib.suppress(OSError):  # with a read-only home, each process compiles
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
+            file.write(gzip.compress(code))
+        os.replace(file.name, path)
+    return code
+
+
+@functools.cache
+def address_of(function: Callable[..., None]) -> int:
+    """Each worker has an engine of its own, since another version's symbols may have the same names."""
+    name, _, object_file = machine_code(function).partition(b"\n")
+    with runtime.numba.core.compiler_lock.global_compiler_lock:
+        vectors.CONTEXT.refresh()  # declares the symbols of Numba's runtime
+        machine = llvm.Target.from_triple(vectors.TRIPLE).create_target_machine(jit=True)
+        engines.append(engine := llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine))
+        engine.add_object_file(llvm.ObjectFileRef.from_data(object_file))
+        engine.finalize_object()
+        return engine.get_function_address(name.decode())
