@@ -72,6 +72,8 @@ class KDALayer(SharedOperations, LinearAttentionLayer):
         self.length, self.holds_beams, self.is_changing = 0, False, False
 
     def make_room(self, tokens: int) -> Sequence[Tensor]:
+        if self.state and not torch.is_inference_mode_enabled() and self.state.recurrent.is_inference():
+            self.map_tensors(Tensor.clone)
         return self.tensors()
 
     def advance(self, tokens: int) -> None:

@@ -47,7 +47,7 @@ class KimiDeltaAttention(OpsModule):
         self.o_proj = projection(channels, hidden)
 
     def forward(self, x: Tensor, sequences: Sequences, memory: KDALayer | None = None) -> Tensor:
-        state = (memory and memory.state) or self.empty_state(x)
+        state = KDAState(*held) if memory and (held := memory.make_room(x.shape[1])) else self.empty_state(x)
         if memory is not None:
             memory.is_changing = True
         heads = (*x.shape[:2], self.num_heads, self.head_dim)
@@ -60,6 +60,8 @@ class KimiDeltaAttention(OpsModule):
         output, recurrent = self.ops.delta_rule(q, k, v.view(heads), decay, beta, state.recurrent)
         if memory is not None:
             memory.state = KDAState(q_history, k_history, v_history, recurrent)
+            if torch.is_grad_enabled():  # autograd may hold these, and a later step's kernels overwrite the cache's
+                memory.map_tensors(Tensor.clone)
             memory.advance(x.shape[1])
         gate = self.g_proj(x) if self.full_rank_gate else self.g_b_proj(self.g_a_proj(x))
         return self.o_proj(self.ops.sigmoid_gate(self.o_norm(output).flatten(2), gate))

@@ -57,6 +57,13 @@ class KimiK3PreTrainedModel(PreTrainedModel):
         self._bind_ops()
         return embeddings
 
+    def train(self, mode: bool = True) -> nn.Module:
+        """PEFT finds no parameter in a packed projection, and would train nothing there without a word."""
+        for name, module in self.named_modules() if mode else ():
+            if isinstance(module, PackedLinear) and ".modules_to_save." in name:
+                raise ValueError(f"{name} is {module.format.name} and cannot be trained. Use LoRA or float weights")
+        return super().train(mode)
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
         """`to(dtype)` and `half()` leave in float32 what the checkpoints keep so."""
         named = (*self.named_parameters(), *self.named_buffers())
@@ -106,6 +113,7 @@ class KimiK3PreTrainedModel(PreTrainedModel):
                 packed = PackedExperts(self.config.get_text_config())
                 packed.pack(module.experts)
                 module.experts = packed
+        self.base_model.replayer.forget()
         describe_packing(self)
         self._bind_ops()
 

@@ -5,6 +5,7 @@ import copy
 import json
 import os
 import re
+import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -115,6 +116,7 @@ def write_shards(folder: Path, tensors: Mapping[str, Tensor], max_shard_size: in
     for number, names in enumerate(logging.tqdm(shards, desc="Writing shards"), 1):
         shard = f"model{tag}-{number:05d}-of-{len(shards):06d}.safetensors"
         save_file({name: tensors[name].contiguous() for name in names}, folder / shard, metadata={"format": "pt"})
+        shutil.copymode(folder / "config.json", folder / shard)  # safetensors makes it private to its owner
         weight_map |= dict.fromkeys(names, shard)
     size = sum(tensor.nbytes for tensor in tensors.values())
     write_index(folder / f"model.safetensors.index{tag}.json", weight_map, size)

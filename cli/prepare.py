@@ -30,15 +30,17 @@ def prepare(args: argparse.Namespace) -> None:
     settings = {"bits": args.bits, "mla_bits": args.mla_bits, "head_bits": args.head_bits}
     receipt = settings | {"source": {path.name: [path.stat().st_size, path.stat().st_mtime_ns] for path in paths}}
     check_resumable(out, receipt)
-    if (out / "config.json").exists():
-        with staged(out) as scratch:
-            write_all_code(scratch)
-        return print(f"{out} is prepared already. Brought its code up to date")
     model = blank_model(source)
     shards = plan(model, paths, settings)
     for leftover in out.glob(f"{SCRATCH_PREFIX}*"):  # of a run that was killed
         shutil.rmtree(leftover)
     pending = {path: shard for path, shard in shards.items() if not is_written(out / path.name, shard)}
+    if (out / "config.json").exists() and pending:
+        raise FileExistsError(f"{out / min(pending).name} is missing or changed. To write it again, delete config.json")
+    if (out / "config.json").exists():
+        with staged(out) as scratch:
+            write_all_code(scratch)
+        return print(f"{out} is prepared already. Brought its code up to date")
     total, needed = (sum(shard.size for shard in group.values()) for group in (shards, pending))
     check_space(out, needed + SPARE_BYTES)
     with staged(out) as scratch:
@@ -73,9 +75,9 @@ def check_resumable(out: Path, receipt: Mapping[str, object]) -> None:
     if (out / RECEIPT).is_file():
         earlier = read_json(out / RECEIPT)
         for key in (key for key in receipt if earlier.get(key) != receipt[key]):
-            reason = "from other or since changed shards"
-            reason = reason if key == "source" else f"with --{key.replace('_', '-')} {earlier.get(key)}"
-            raise FileExistsError(f"{out} was begun {reason}. Repeat that command, or name a new folder")
+            option = f"with --{key.replace('_', '-')} {earlier.get(key)}. Give that option"
+            reason = "from shards of other sizes or times. Name those" if key == "source" else option
+            raise FileExistsError(f"{out} was begun {reason}, or a new folder")
     elif out.exists() and not (out.is_dir() and all(path.name.startswith(SCRATCH_PREFIX) for path in out.iterdir())):
         raise FileExistsError(f"{out} exists, and is neither empty nor begun by prepare")
 

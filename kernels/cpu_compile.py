@@ -7,8 +7,7 @@ import contextlib
 import functools
 import gzip
 import hashlib
-import os
-import tempfile
+import uuid
 import zlib
 from collections.abc import Callable
 from pathlib import Path
@@ -25,7 +24,12 @@ except ImportError:  # see cpu_vectors.py
     raise
 
 SOURCE = b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("cpu_*.py"))))
-TOOLS = (runtime.numba.__version__, llvm.llvm_version_info, vectors.CONTEXT.codegen().magic_tuple())
+TOOLS = (
+    runtime.numba.__version__,
+    int(runtime.numba.config.OPT),
+    llvm.llvm_version_info,
+    vectors.CONTEXT.codegen().magic_tuple(),
+)
 DIGEST = hashlib.sha256(SOURCE + repr(TOOLS).encode()).hexdigest()[:20]
 engines: list[Any] = []  # they own the memory that the code runs in
 
@@ -46,9 +50,8 @@ def machine_code(function: Callable[..., None]) -> bytes:
     code = f"{worker.native_name}\n".encode() + object_file
     with contextlib.suppress(OSError):  # with a read-only home, each process compiles
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-            file.write(gzip.compress(code))
-        os.replace(file.name, path)
+        (partial := path.with_name(uuid.uuid4().hex)).write_bytes(gzip.compress(code))
+        partial.replace(path)
     return code
 
 
@@ -62,4 +65,6 @@ def address_of(function: Callable[..., None]) -> int:
         engines.append(engine := llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine))
         engine.add_object_file(llvm.ObjectFileRef.from_data(object_file))
         engine.finalize_object()
-        return engine.get_function_address(name.decode())
+        address = engine.get_function_address(name.decode())
+    assert address
+    return address

@@ -5,6 +5,7 @@ A program is a list of calls to workers. Threads take its parts in order, and ea
 So one parallel loop serves every kernel, and finishes however many of its threads really run.
 """
 
+import contextlib
 import math
 import os
 import struct
@@ -91,7 +92,9 @@ def serve_on_threads(start: int, end: int, threads: int, memory: int, room: int)
 serve_on_threads.__qualname__ += (
     f"_{compiling.DIGEST}"  # names the cache file, which Numba ties to one source file only
 )
-serve_on_threads = numba.njit(parallel=True, nogil=True, cache=True)(serve_on_threads)
+serve_on_threads = numba.njit(parallel=True, nogil=True)(serve_on_threads)
+with contextlib.suppress(RuntimeError):  # if no folder can be written to
+    serve_on_threads.enable_caching()  # type: ignore[attr-defined]
 
 
 class Pool:

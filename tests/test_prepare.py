@@ -203,6 +203,11 @@ def test_lora_gets_the_float_models_gradients(checkpoint, mixed, tmp_path):
     assert_same_gradients(*found)
 
 
+def test_training_a_rounded_head_is_refused(mixed):
+    with pytest.raises(ValueError, match=r"lm_head.* int8 and cannot be trained"):
+        get_peft_model(load(mixed), LoraConfig(target_modules=["q_proj"], modules_to_save=["lm_head"])).train()
+
+
 KILLED_IN_THE_THIRD_SHARD = """
 import os, signal, sys
 from kimi_k3.cli import container, main
@@ -240,6 +245,8 @@ def test_a_finished_folder_only_gets_new_code(tmp_path, capsys):
     assert main(["inspect", str(tmp_path)]) == 0 and "of int4-g64" in capsys.readouterr().out
     assert main(["generate", "Who are you?", "--model", str(tmp_path), "--temperature", "0"]) == 0
     assert "Kimi" in capsys.readouterr().out
+    (shard := max(tmp_path.glob("*.safetensors"))).unlink()
+    assert prepare(MODEL, tmp_path, *ALL_FOUR) == 1 and shard.name in capsys.readouterr().err
 
 
 def test_what_cannot_be_prepared_gives_one_line_and_changes_nothing(copied, mixed, tmp_path, capsys, monkeypatch):
@@ -259,5 +266,5 @@ def test_what_cannot_be_prepared_gives_one_line_and_changes_nothing(copied, mixe
     edit_tensors(copied, Q_PROJ, {Q_PROJ: torch.full((64, 128), torch.inf)})
     assert prepare(copied, tmp_path / "begun") == 1 and Q_PROJ in capsys.readouterr().err
     edit_tensors(copied, Q_PROJ, {Q_PROJ: None})
-    assert "changed shards" in complaint(copied, tmp_path / "begun")
+    assert "other sizes or times" in complaint(copied, tmp_path / "begun")
     assert f"lacks {Q_PROJ}" in complaint(copied, tmp_path / "out")

@@ -93,6 +93,22 @@ def test_a_change_to_the_model_counts_from_the_next_step(checkpoint, replays, ch
     assert_steps_agree(model, memory)
 
 
+@pytest.mark.parametrize("trained", ["q_proj", "k_proj", "q_conv1d", "f_b_proj"])
+@pytest.mark.parametrize("later", [1, 3])
+def test_later_steps_leave_a_pending_gradient_alone(checkpoint, trained, later):
+    model, ids, found = load(checkpoint(), backend="cpu").requires_grad_(False), random_ids(1, 5), []
+    weight = model.base_model.layers[0].self_attn.get_submodule(trained).weight.requires_grad_()
+    for goes_on in False, True:
+        with torch.inference_mode():
+            memory = started(model, ids)
+        step(model, ids[:, :1], memory)
+        loss = model(ids[:, :1], past_key_values=memory).logits.square().sum()
+        if goes_on:
+            step(model, ids[:, :later], memory)
+        found += torch.autograd.grad(loss, weight)
+    assert torch.equal(*found)
+
+
 def test_callers_on_several_threads_get_their_own_answers(checkpoint):
     model, prompts = load(checkpoint(), backend="cpu"), [random_ids(1, 4, seed=seed) for seed in range(6)]
     alone = [greedy(model, ids, 20) for ids in prompts]
