@@ -1,20 +1,13 @@
-"""Reading safetensors shards: their headers, and mappings of their bytes.
+"""Reading and checking the headers of safetensors shards."""
 
-safetensors' own reader maps a whole shard privately, which the system refuses for one larger than its memory.
-"""
-
-import contextlib
 import json
 import math
-import mmap
 import os
-import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 DTYPES = {
     "U8": torch.uint8,
@@ -28,8 +21,6 @@ DTYPES = {
 }
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 HEADER_LIMIT = 100_000_000  # the format's own
-# A private mapping counts against the system's memory, and each mapping holds a file descriptor.
-LARGEST_PRIVATE_MAP, SMALLEST_PRIVATE_MAP = 2 << 30, 1 << 20
 
 
 class CheckpointError(ValueError):
@@ -44,6 +35,10 @@ class Entry(NamedTuple):
     shape: tuple[int, ...]
     start: int
     end: int
+
+    @property
+    def nbytes(self) -> int:
+        return self.end - self.start
 
 
 def read_index(path: Path) -> set[str]:
@@ -98,63 +93,3 @@ def check_layout(path: str, entries: Mapping[str, Entry], start: int, size: int)
         end = entry.end
     if size < end:
         raise CheckpointError(f"{path} is cut short: it has {size:,} bytes, and its header needs {end:,}")
-
-
-def map_bytes(name: str, path: str, start: int, end: int, access: int) -> memoryview:
-    """`name` is a tensor that lies there, for the error."""
-    offset = start - start % mmap.ALLOCATIONGRANULARITY
-    try:
-        with open(path, "rb") as file:
-            mapping = mmap.mmap(file.fileno(), end - offset, access=access, offset=offset)
-    except OSError as error:
-        raise OSError(error.errno, f"Cannot map {name} in {path}: {error.strerror}") from error
-    with contextlib.suppress(AttributeError, OSError):  # where Linux has large pages, first reads are much faster
-        mapping.madvise(mmap.MADV_HUGEPAGE)
-    return memoryview(mapping)[start - offset :]
-
-
-class ReadOnlyFiles:
-    """Shards as bytes, each mapped once. They take no memory of the process's own, and a write would end it."""
-
-    def __init__(self) -> None:
-        self.mapped: dict[str, Tensor] = {}
-
-    def whole(self, name: str, path: str) -> Tensor:
-        if path not in self.mapped:
-            view = map_bytes(name, path, 0, os.path.getsize(path), mmap.ACCESS_READ)
-            with warnings.catch_warnings(action="ignore", category=UserWarning):  # torch has no read-only tensors
-                self.mapped[path] = torch.frombuffer(view, dtype=torch.uint8)
-        return self.mapped[path]
-
-    def rows(self, name: str, entry: Entry) -> Tensor:
-        """One tensor as `[rows, bytes]`."""
-        return self.whole(name, entry.path)[entry.start : entry.end].view(entry.shape[0], -1)
-
-
-def map_writable(entries: Mapping[str, Entry]) -> dict[str, Tensor]:
-    """Tensors that are read on first use and copied on first write, so that training never changes a file."""
-    tensors = {}
-    for run in adjacent_runs(entries):
-        first, last = entries[run[0]], entries[run[-1]]
-        view = map_bytes(run[0], first.path, first.start, last.end, mmap.ACCESS_COPY)
-        for name in run:
-            entry = entries[name]
-            dtype, data = DTYPES[entry.dtype], view[entry.start - first.start : entry.end - first.start]
-            if len(view) < SMALLEST_PRIVATE_MAP or entry.start % dtype.itemsize:  # torch needs aligned elements
-                data = memoryview(bytearray(data))
-            tensors[name] = torch.frombuffer(data, dtype=dtype).view(entry.shape)
-    return tensors
-
-
-def adjacent_runs(entries: Mapping[str, Entry]) -> Iterator[list[str]]:
-    run: list[str] = []
-    for name, entry in sorted(entries.items(), key=lambda item: (item[1].path, item[1].start)):
-        if run:
-            first, last = entries[run[0]], entries[run[-1]]
-            apart = entry.path != last.path or entry.start - last.end > SMALLEST_PRIVATE_MAP
-            if apart or entry.end - first.start > LARGEST_PRIVATE_MAP:
-                yield run
-                run = []
-        run.append(name)
-    if run:
-        yield run

@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -191,6 +191,10 @@ class MatrixBank:
         parts = zip(self.places[index].tolist(), MXFP4.tensors(*self.shape).values(), strict=True)
         views = (self.buffers[buffer][at:][: shape[0] * shape[1]].view(shape) for (buffer, at), (_, shape) in parts)
         return PackedMatrix(MXFP4, *views)
+
+    def for_backward(self) -> Any:
+        """What gives the same matrices by their indices, at any later time."""
+        return self
 
     def __deepcopy__(self, memo: dict[int, object]) -> "MatrixBank":
         return self  # as for a PackedMatrix

@@ -47,7 +47,7 @@ class KimiK3GenerationMixin(GenerationMixin):
     def _prefill(
         self, input_ids: Tensor, generation_config: GenerationConfig, model_kwargs: dict[str, Any], **kwargs: Any
     ) -> Any:
-        """Feed only the tokens that the cache has not seen, in chunks if asked.
+        """Feed only the tokens that the cache has not seen, in chunks if asked or if they would not fit the budget.
 
         transformers feeds a cached prompt again when it is chunked (5.17) or when nothing in it is new.
         """
@@ -67,7 +67,8 @@ class KimiK3GenerationMixin(GenerationMixin):
         match_rows(cache, generation_config, len(prompt))
         if (generation_config.num_beams or 1) == 1:  # each step of a search copies all that is reserved
             reserve(cache, generation_config.max_length - input_ids.shape[1])
-        size, positions = generation_config.prefill_chunk_size or new, model_kwargs.get("position_ids")
+        size = generation_config.prefill_chunk_size or self.base_model.placement.chunk_size(len(prompt), new, total)
+        positions = model_kwargs.get("position_ids")
         for start in range(-new, 0, size):
             span = slice(start, start + size if start + size < 0 else None)
             step = model_kwargs | {

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from .configuration_kimi_k3 import KimiK3TextConfig
+from .disk_matrix import DiskMatrix, disk_linear
+from .disk_tensor import DiskTensor
 from .formats import Format, PackedMatrix, Specs, as_bytes
 from .ops import Ops
 from .ops_reference import blend
@@ -20,7 +22,10 @@ class OpsModule(nn.Module):
 
 class Linear(OpsModule, nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
-        product = self.ops.linear(x, self.weight)
+        if isinstance(weight := self.weight, DiskTensor):
+            product = disk_linear(self.ops, x, weight.matrix, weight)
+        else:
+            product = self.ops.linear(x, weight)
         return product if self.bias is None else product + self.bias
 
 
@@ -34,14 +39,15 @@ class PackedLinear(OpsModule, nn.Linear):
         nn.Module.__init__(self)
         self.in_features, self.out_features, self.format = in_features, out_features, format
         self.matrix: PackedMatrix | None = None
+        self.on_disk: DiskMatrix | None = None  # reads the same bytes, which are then not touched in `matrix`
         self.register_parameter("bias", None)
         self.register_buffer("weight", torch.empty(0, dtype=dtype), persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.ops.linear(x, matrix_of(self))
+        return self.ops.linear(x, matrix_of(self)) if self.on_disk is None else disk_linear(self.ops, x, self.on_disk)
 
     def hold(self, codes: Tensor, scales: Tensor) -> None:
-        self.matrix = PackedMatrix(self.format, as_bytes(codes), as_bytes(scales))
+        self.matrix, self.on_disk = PackedMatrix(self.format, as_bytes(codes), as_bytes(scales)), None
 
     def tensor_specs(self, prefix: str) -> Specs:
         return {prefix + name: spec for name, spec in self.format.tensors(self.out_features, self.in_features).items()}

@@ -1,172 +1,133 @@
-"""Fitting a model to a checkpoint: what is packed, whether every tensor is there, and binding the experts."""
+"""Opening a checkpoint: mapping the weights that go in memory, and readers for those that stay on disk."""
 
-import re
-from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .checkpoint import DTYPE_NAMES, DTYPES, CheckpointError, Entry, ReadOnlyFiles, map_writable, read_headers
-from .expert_store import FloatExperts, PackedExperts
-from .formats import INT4, INT8, MXFP4, MXFP4_DESCRIPTION, Format, MatrixBank
+from .budget import Kind, Part, Plan
+from .checkpoint import DTYPES, Entry, read_headers
+from .direct_reads import Reader, Ring, Shard
+from .disk_matrix import DiskMatrix, chain, slot_size
+from .disk_tensor import DiskTensor
+from .expert_cache import DiskExperts, ExpertCache
+from .expert_store import PackedExperts
+from .formats import MatrixBank
 from .kda import KimiDeltaAttention
 from .layers import PackedLinear
-from .moe import LatentMoE
-
-Entries = dict[str, Entry]
-
-VISION = ("vision_tower.", "mm_projector.")
-HEAD = "lm_head."
-# The three classes hold the same tensors under different prefixes, and each loads the others' checkpoints.
-PREFIX = re.compile(r"(language_model\.)?(model\.)?")
-OTHER_FORMATS = {
-    "_global_scale": "NVFP4",
-    ".weight_scale_2": "NVFP4",
-    ".weight_scale_inv": "FP8",
-}
+from .mappings import SMALLEST_PRIVATE_MAP, Mappings, ReadOnlyFiles
+from .matching import Claims, Entries, match
+from .memory_request import MemoryRequest
+from .placement import Placement
+from .planning import entries_of, plan_model
 
 
-def bare(name: str) -> str:
-    return PREFIX.sub("", name, count=1)
+@dataclass
+class Weights:
+    placement: Placement
+    tensors: dict[str, Tensor] = field(default_factory=dict)  # for transformers to place, under the model's names
+    carried: dict[str, Tensor] = field(default_factory=dict)
+    experts: dict[PackedExperts, dict[str, MatrixBank]] = field(default_factory=dict)
+    projections: dict[PackedLinear, list[Tensor]] = field(default_factory=dict)  # codes and scales, as bytes
+    on_disk: dict[Any, DiskMatrix | DiskExperts] = field(default_factory=dict)  # by module
+
+    def bind(self, model: Any) -> None:
+        """Give the model all but `tensors`."""
+        for experts, banks in self.experts.items():
+            experts.banks = banks
+        for linear, parts in self.projections.items():
+            linear.hold(*parts)
+        for module, source in self.on_disk.items():
+            if isinstance(source, DiskMatrix) and isinstance(source.form, torch.dtype):
+                like = torch.empty(source.entries[0].shape, dtype=source.form, device="meta")
+                module.weight = nn.Parameter(DiskTensor(source, like))
+                module.weight._is_hf_initialized = True
+            else:
+                module.on_disk = source
+        model.carried_tensors, model.base_model.placement = self.carried, self.placement
 
 
-def listed(names: Iterable[str]) -> str:
-    ordered = sorted(names)
-    return ", ".join(ordered[:3]) + (f" and {len(ordered) - 3:,} more" if len(ordered) > 3 else "")
+class Shards(dict[str, Shard]):
+    """Opens each file on first use."""
+
+    def __init__(self, mappings: Mappings) -> None:
+        self.mappings = mappings
+
+    def __missing__(self, path: str) -> Shard:
+        return self.setdefault(path, Shard(path, self.mappings))
 
 
-class Weights(NamedTuple):
-    tensors: dict[str, Tensor]  # for transformers to place, under the model's names
-    experts: dict[PackedExperts, dict[str, MatrixBank]]
-    projections: dict[PackedLinear, list[Tensor]]  # codes and scales, as bytes
-    carried: dict[str, Tensor]  # not run, and saved again as they came
-
-
-class Claims(NamedTuple):
-    """The same parts, where they lie in the files."""
-
-    tensors: Entries
-    experts: dict[PackedExperts, dict[str, Entries]]
-    projections: dict[PackedLinear, Entries]
-    carried: Entries
-
-
-class Inventory:
-    """The checkpoint's tensors that no part of the model has claimed yet."""
-
-    def __init__(self, entries: Mapping[str, Entry]) -> None:
-        for name in entries:
-            if name.endswith(tuple(OTHER_FORMATS)):
-                kind = next(kind for suffix, kind in OTHER_FORMATS.items() if name.endswith(suffix))
-                raise CheckpointError(f"{name} in {entries[name].path} marks {kind}, which is not implemented")
-        self.entries = {bare(name): entry for name, entry in entries.items()}
-        if len(self.entries) < len(entries):
-            raise CheckpointError("The checkpoint holds some tensors twice, with and without `language_model.`")
-
-    def __contains__(self, name: str) -> bool:
-        return bare(name) in self.entries
-
-    def format_of(self, module: str) -> Format | None:
-        """Only its scales mark a prepared matrix, and their rank tells the two forms apart."""
-        if scales := self.entries.get(bare(f"{module}.weight.qs")):
-            return INT8 if len(scales.shape) < 2 else INT4
-        return MXFP4 if f"{module}.weight_packed" in self else None
-
-    def claim(self, specs: Mapping[str, tuple[torch.dtype | None, tuple[int, ...] | None]]) -> Entries:
-        """Take these tensors. A dtype of None means any float, and a shape of None is not checked."""
-        found = {name: self.entries.pop(bare(name), None) for name in specs}
-        if missing := [name for name, entry in found.items() if entry is None]:
-            raise CheckpointError(f"The checkpoint lacks {listed(missing)}")
-        entries = {name: entry for name, entry in found.items() if entry is not None}
-        for name, entry in reversed(entries.items()):  # scales first, since they decide what their codes must be
-            dtype, shape = specs[name]
-            if not (DTYPES[entry.dtype] == dtype if dtype else DTYPES[entry.dtype].is_floating_point):
-                needed = DTYPE_NAMES[dtype] if dtype else "a float"
-                remark = f", and there is no {name}.qs" if entry.dtype == "U8" and name.endswith(".weight") else ""
-                raise CheckpointError(f"{name} in {entry.path} is {entry.dtype}, not {needed}{remark}")
-            if shape not in (None, entry.shape):
-                raise CheckpointError(
-                    f"{name} in {entry.path} has the shape {list(entry.shape)}, "
-                    f"and the config needs {list(shape or ())}"
-                )
-        return entries
-
-    def take_all(self, prefixes: tuple[str, ...]) -> dict[str, Entry]:
-        return {name: self.entries.pop(name) for name in [name for name in self.entries if name.startswith(prefixes)]}
-
-
-def open_checkpoint(model: Any, paths: Iterable[str], dtype: torch.dtype) -> Weights:
-    """Shape a model on the meta device after these shards, check them, and map them. No weight is read yet."""
-    entries, banks, matrices, carried = match(model, read_headers(paths), dtype)
-    files = ReadOnlyFiles()
-    experts = {
-        module: {matrix: map_bank(module.shapes[matrix], parts, files) for matrix, parts in bank.items()}
-        for module, bank in banks.items()
-    }
-    projections = {module: [files.rows(*part) for part in parts.items()] for module, parts in matrices.items()}
-    tensors = map_writable(entries | carried)
-    for name, module in model.named_modules():
-        if isinstance(module, KimiDeltaAttention):
-            key = f"{name}.A_log"
-            module.stored_A_log_shape = entries[key].shape
-            tensors[key] = module.unpadded_A_log(tensors[key], f"{key} in {entries[key].path}")
-    floats, kept = ({name: tensors[name] for name in names} for names in (entries, carried))
-    return Weights(floats, experts, projections, kept)
-
-
-def match(model: Any, stored: Entries, dtype: torch.dtype) -> Claims:
-    """Give every stored tensor to the state dict, to a packed matrix or to those carried, or raise."""
-    inventory = Inventory(stored)
-    follow_packing(model, inventory, dtype)
-    wanted = {name: tensor for name, tensor in model.state_dict().items() if name not in model.all_tied_weights_keys}
-    entries = inventory.claim(
-        {name: (None, None if name.endswith(".A_log") else x.shape) for name, x in wanted.items()}
-    )
-    banks, projections = {}, {}
-    for name, module in model.named_modules():
-        if isinstance(module, PackedExperts):
-            banks[module] = {part: inventory.claim(module.tensor_specs(f"{name}.", part)) for part in module.shapes}
-        elif isinstance(module, PackedLinear):
-            projections[module] = inventory.claim(module.tensor_specs(f"{name}."))
-    carried = inventory.take_all(VISION if model.can_generate() else (*VISION, HEAD))
-    if inventory.entries:
-        reason = ", as tie_word_embeddings is set" if f"{HEAD}weight" in inventory else ""
-        raise CheckpointError(f"The config has no place for the checkpoint's {listed(inventory.entries)}{reason}")
-    return Claims(entries, banks, projections, carried)
-
-
-def follow_packing(model: Any, inventory: Inventory, dtype: torch.dtype) -> None:
-    """Pack what the files have packed. The config's own list of packed layers is wrong in the released files."""
-    config = model.config.get_text_config()
-    with torch.device("meta"):
-        for name, module in list(model.named_modules()):
-            if isinstance(module, LatentMoE):
-                first = f"{name}.experts.0.w1"
-                packed = f"{first}.weight_packed" in inventory or f"{first}.weight_scale" in inventory
-                kind = PackedExperts if packed else FloatExperts if f"{first}.weight" in inventory else None
-                if kind is not None and not isinstance(module.experts, kind):
-                    module.experts = kind(config).to(dtype)
-            elif isinstance(module, nn.Linear) and ".experts." not in name and (format := inventory.format_of(name)):
-                if not format.fits(module.in_features):
-                    raise CheckpointError(
-                        f"{name}.{format.suffixes[1]} marks {format.name}, which needs a multiple of {format.group} "
-                        f"columns, and the config gives {module.in_features}"
-                    )
-                model.set_submodule(name, PackedLinear(module.in_features, module.out_features, format, dtype))
-    describe_packing(model)
-
-
-def describe_packing(model: Any) -> None:
-    """Make the config say whether anything is MXFP4."""
-    config = model.config.get_text_config()
-    packed = any(isinstance(x, PackedExperts) or getattr(x, "format", None) is MXFP4 for x in model.modules())
-    config.packed_format = (config.packed_format or MXFP4_DESCRIPTION) if packed else None
+def open_checkpoint(model: Any, paths: Iterable[str], dtype: torch.dtype, request: MemoryRequest) -> Weights:
+    """Shape a model on the meta device after these shards, check them, and open them within the budget."""
+    stored, mappings = read_headers(paths), Mappings()
+    claims = match(model, stored, dtype)
+    plan, work = plan_model(model, claims, stored, dtype, request)
+    weights, files, shards = Weights(Placement(mappings, plan, work)), ReadOnlyFiles(mappings), Shards(mappings)
+    for experts, banks in claims.experts.items():
+        weights.experts[experts] = {name: map_bank(experts.shapes[name], x, files) for name, x in banks.items()}
+    for linear, parts in claims.projections.items():
+        weights.projections[linear] = [files.rows(*part) for part in parts.items()]
+    if plan.on_disk:
+        open_on_disk(model, claims, plan, weights, files, shards)
+    left_out = {f"{part.name}.weight" for part in plan.on_disk} & claims.tensors.keys()
+    for name in left_out:
+        model.get_submodule(name.removesuffix(".weight")).weight = None
+    weights.tensors = open_floats(model, {x: entry for x, entry in claims.tensors.items() if x not in left_out}, shards)
+    weights.carried = mappings.writable(claims.carried)
+    return weights
 
 
 def map_bank(shape: tuple[int, int], entries: Entries, files: ReadOnlyFiles) -> MatrixBank:
     holders = {entry.path: name for name, entry in reversed(entries.items())}
     paths = {path: index for index, path in enumerate(holders)}
     places = np.array([(paths[entry.path], entry.start) for entry in entries.values()], dtype=np.int64)
-    return MatrixBank(shape, [files.whole(name, path) for path, name in holders.items()], places.reshape(-1, 2, 2))
+    return MatrixBank(shape, [files.whole(name, entries[name]) for name in holders.values()], places.reshape(-1, 2, 2))
+
+
+def open_floats(model: Any, entries: Entries, shards: Shards) -> dict[str, Tensor]:
+    """Large matrices that need a copy get it a slab at a time, as their mapped pages would count twice."""
+    wanted, reader, tensors = model.state_dict(), Reader(), {}
+    for name, entry in entries.items():
+        stored, dtype = DTYPES[entry.dtype], wanted[name].dtype
+        needs_copy = dtype.is_floating_point and (dtype != stored or entry.start % stored.itemsize)
+        if needs_copy and entry.nbytes >= SMALLEST_PRIVATE_MAP:
+            ring = Ring(reader, 2, slot_size([entry]))
+            tensors[name] = DiskMatrix([entry], [shards[entry.path]], dtype, ring).load()
+    tensors |= shards.mappings.writable({name: entry for name, entry in entries.items() if name not in tensors})
+    for name, module in model.named_modules():
+        if isinstance(module, KimiDeltaAttention):
+            key = f"{name}.A_log"
+            module.stored_A_log_shape = entries[key].shape
+            tensors[key] = module.unpadded_A_log(tensors[key], f"{key} in {entries[key].path}")
+    return tensors
+
+
+def open_on_disk(
+    model: Any, claims: Claims, plan: Plan, weights: Weights, files: ReadOnlyFiles, shards: Shards
+) -> None:
+    placement, reader = weights.placement, Reader()
+    rings = {kind: Ring(reader, *plan.rings.get(kind, (0, 0))) for kind in Kind}
+    placement.reader, placement.streams_layers = reader, any("layers." in part.name for part in plan.on_disk)
+    if cached := [part for part in plan.on_disk if part.experts]:
+        count, slot = sum(part.experts for part in cached), max(part.slot for part in cached)
+        placement.cache = ExpertCache(rings[Kind.EXPERTS], len(cached), count, slot)
+        placement.cache.resize(plan.spare)
+        mapped = {id(buffer): path for path, buffer in files.mapped.items()}
+        for layer, part in enumerate(cached):
+            banks = weights.experts[module := model.get_submodule(part.name)]
+            sources = {name: [shards[mapped[id(x)]] for x in bank.buffers] for name, bank in banks.items()}
+            weights.on_disk[module] = DiskExperts(placement.cache, layer, banks, sources)
+
+    def open_matrix(part: Part) -> DiskMatrix:
+        module = model.get_submodule(part.name)
+        entries: list[Entry] = entries_of(part.name, module, claims)
+        form = module.format if isinstance(module, PackedLinear) else module.weight.dtype
+        sources, kept = [shards[entry.path] for entry in entries], plan.kept_slabs.get(part.name, 0)
+        weights.on_disk[module] = matrix = DiskMatrix(entries, sources, form, rings[part.kind], kept)
+        return matrix
+
+    matrices = {part: open_matrix(part) for part in plan.on_disk if not part.experts}
+    chain([matrix for part, matrix in matrices.items() if part.kind == Kind.TRUNK])

@@ -49,11 +49,11 @@ class LatentAttention(OpsModule):
         self, x: Tensor, sequences: Sequences, memory: LatentLayer | None = None, last_only: bool = False
     ) -> tuple[Tensor, Tensor | None]:
         """The output, for every position or the last, and the attention weights where the implementation gives them."""
-        latent, shared_key = self.kv_a_proj_with_mqa(x).split([self.rank, self.shared_dim], dim=-1)
+        every, x = x, x[:, -1:] if last_only else x
+        query = self.q_b_proj(self.q_a_layernorm(self.q_a_proj(x))) if self.low_rank_query else self.q_proj(x)
+        latent, shared_key = self.kv_a_proj_with_mqa(every).split([self.rank, self.shared_dim], dim=-1)
         parts = [self.kv_a_layernorm(latent), shared_key]
         latents = torch.cat(parts, dim=-1) if memory is None else memory.append(parts, self.ops)
-        x = x[:, -1:] if last_only else x
-        query = self.q_b_proj(self.q_a_layernorm(self.q_a_proj(x))) if self.low_rank_query else self.q_proj(x)
         attend = self.over_latents if self.should_fold(x.shape[1], latents.shape[1]) else self.over_heads
         output, weights = attend(query.unflatten(-1, (self.num_heads, self.key_dim)), latents, sequences)
         output = output.flatten(2)

@@ -21,6 +21,7 @@ from .layers import MLP, OpsModule, RMSNorm, attend_to_residuals, is_hooked, pro
 from .mla import LatentAttention
 from .moe import LatentMoE
 from .ops import Ops
+from .placement import Placement, in_one_turn
 from .pretrained import KimiK3PreTrainedModel
 from .replay import Replayer
 from .sequences import Sequences
@@ -93,11 +94,12 @@ class KimiK3Model(KimiK3PreTrainedModel):
         self.layers = nn.ModuleList(KimiK3DecoderLayer(config, index) for index in range(config.num_hidden_layers))
         self.output_attn_res_norm, self.output_attn_res_proj = residual_scorer(config)
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.replayer = Replayer()
+        self.replayer, self.placement = Replayer(), Placement()
         self.gradient_checkpointing = False
         self.post_init()
 
     @can_return_tuple
+    @in_one_turn
     def forward(
         self,
         input_ids: Tensor | None = None,
@@ -120,6 +122,7 @@ class KimiK3Model(KimiK3PreTrainedModel):
             raise ValueError("pixel_values were passed, but this version of Kimi-K3 reads text only")
         if self.is_closed:
             raise ValueError("This model is closed. Load it again with from_pretrained")
+        self.placement.check_files()
         running = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
         cache = past_key_values if cache is None else cache
         step = self.plan(running, attention_mask, position_ids, kwargs.get("cu_seq_lens_q"), cache, use_cache)
@@ -164,7 +167,7 @@ class KimiK3Model(KimiK3PreTrainedModel):
         if embeds.shape[1] > 1 or step.cache is None or step.sequences.real is not None or torch.is_grad_enabled():
             return False
         on_kernels = self.config._attn_implementation == "sdpa" and Ops(self.backend).has_kernels_for(embeds)
-        return on_kernels and step.cache.get_seq_length() > 0
+        return on_kernels and not self.placement.streams_layers and step.cache.get_seq_length() > 0
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
         self.replayer.forget()  # or its tapes would keep the old weights in memory
@@ -189,6 +192,7 @@ class KimiK3Model(KimiK3PreTrainedModel):
                 raise ValueError("A cache cannot be used with packed sequences or with gradient checkpointing")
         elif cache is None and (self.config.use_cache and not self.training if use_cache is None else use_cache):
             cache = KimiK3Cache(self.config)
+        self.placement.make_room(len(embeds), embeds.shape[1], seen, torch.is_grad_enabled(), recomputes)
         return Step(sequences, cache)
 
 
@@ -204,6 +208,7 @@ class KimiK3ForCausalLM(KimiK3GenerationMixin, KimiK3PreTrainedModel):
         self.post_init()
 
     @can_return_tuple
+    @in_one_turn
     def forward(
         self,
         input_ids: Tensor | None = None,

@@ -1,10 +1,12 @@
 """The latent mixture of experts."""
 
+from collections.abc import Iterable, Sequence
+
 import torch
 from torch import Tensor, nn
 
 from .configuration_kimi_k3 import KimiK3TextConfig
-from .expert_store import FloatExperts, PackedExperts, plan_waves
+from .expert_store import FloatExperts, PackedExperts, Wave
 from .layers import MLP, GatedActivation, OpsModule, RMSNorm, projection
 from .ops_reference import RoutingRule
 
@@ -43,34 +45,40 @@ class LatentMoE(OpsModule):
         self.act_fn = GatedActivation(config)
         self.routed_expert_down_proj = projection(hidden, latent) if latent else None
         self.routed_expert_norm = RMSNorm(latent or hidden, config.rms_norm_eps) if config.latent_moe_use_norm else None
-        self.routed_expert_up_proj = projection(latent, hidden) if latent else None
         shared_width = config.moe_intermediate_size * (config.num_shared_experts or 0)
         self.shared_experts = MLP(config, shared_width) if shared_width else None
+        self.routed_expert_up_proj = projection(latent, hidden) if latent else None
 
     def forward(self, x: Tensor, real: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The output, and the router's logits `[batch * tokens, experts]`. Padding visits no expert."""
         tokens = x.flatten(0, -2)
         logits, weights, chosen = self.gate(tokens)
         latents = tokens if self.routed_expert_down_proj is None else self.routed_expert_down_proj(tokens)
-        output = self.routed(latents, weights, chosen, real)
+        choices = self.sorted_choices(chosen, real)
+        with self.experts.waves(choices[0], choices[1], weights, latents.shape[-1]) as waves:
+            shared = None if self.shared_experts is None else self.shared_experts(tokens)  # while experts are read
+            output = self.routed(latents, weights, choices, waves)
         if self.routed_expert_norm is not None:
             output = self.routed_expert_norm(output)
         output = self.ops.cast(output, x.dtype)
         if self.routed_expert_up_proj is not None:
             output = self.routed_expert_up_proj(output)
-        if self.shared_experts is not None:
-            output = self.ops.add(output, self.shared_experts(tokens))
+        if shared is not None:
+            output = self.ops.add(output, shared)
         return output.view_as(x), logits
 
-    def routed(self, x: Tensor, weights: Tensor, chosen: Tensor, real: Tensor | None) -> Tensor:
-        """Sort the choices by expert, run each expert once over its rows, and sum the results in float32."""
+    def sorted_choices(self, chosen: Tensor, real: Tensor | None) -> Sequence[Tensor]:
         choices = self.ops.sort_choices(chosen, self.num_experts)
-        if real is not None:
-            kept = real.flatten()[choices[2]]
-            choices = choices[0][kept], choices[1][kept], choices[2][kept]
+        if real is None:
+            return choices
+        kept = real.flatten()[choices[2]]
+        return [column[kept] for column in choices]
+
+    def routed(self, x: Tensor, weights: Tensor, choices: Sequence[Tensor], waves: Iterable[Wave]) -> Tensor:
+        """Run each expert once over its rows, and sum the results in float32."""
         total = self.ops.float_zeros(x)
-        for wave in plan_waves(choices[0], x.shape[-1]):
-            ids, order, tokens = (column[wave] for column in choices)
-            inner = self.act_fn(self.experts("w1", x, ids, tokens), self.experts("w3", x, ids, tokens))
-            total = self.ops.add_choices(total, self.experts("w2", inner, ids), weights, order)
+        for wave in waves:
+            order, tokens = choices[1][wave.span], choices[2][wave.span]
+            inner = self.act_fn(self.experts("w1", x, wave, tokens), self.experts("w3", x, wave, tokens))
+            total = self.ops.add_choices(total, self.experts("w2", inner, wave), weights, order)
         return total

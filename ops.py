@@ -180,7 +180,7 @@ class _PackedLinear(torch.autograd.Function):
 class _BankLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, ops: Ops, bank: MatrixBank, ids: Tensor) -> Tensor:
-        ctx.bank, ctx.ids = bank, ids
+        ctx.bank, ctx.ids = bank.for_backward(), ids
         return ops.grouped_linear(x, bank, ids, None)
 
     @staticmethod

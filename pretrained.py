@@ -4,6 +4,7 @@ import json
 import math
 import os
 from collections.abc import Callable
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +19,18 @@ from .checkpoint import read_index
 from .expert_store import FloatExperts, PackedExperts
 from .kda import KimiDeltaAttention, ShortConv
 from .layers import PackedLinear, bind_ops
-from .loading import describe_packing, open_checkpoint
+from .loading import open_checkpoint
+from .matching import describe_packing
+from .memory_report import MemoryReport, report_memory
+from .memory_request import HOST, MemoryRequest, parse_place
 from .moe import LatentMoE, Router
 from .ops import Ops
+from .placement import Placement
 from .saving import save_model
 
 ALWAYS_FLOAT32 = ("_conv1d.weight", ".A_log", ".dt_bias", ".o_norm.weight", ".e_score_correction_bias")
+# transformers does not pass `max_memory`, or the map as the user gave it, on to the method that loads the weights.
+REQUEST: ContextVar[MemoryRequest] = ContextVar("request")
 
 
 class KimiK3PreTrainedModel(PreTrainedModel):
@@ -100,11 +107,16 @@ class KimiK3PreTrainedModel(PreTrainedModel):
         self.to("meta")
         for module in self.modules():
             if isinstance(module, PackedExperts):
-                module.banks = {}
+                module.banks, module.on_disk = {}, None
             elif isinstance(module, PackedLinear):
-                module.matrix = None
+                module.matrix = module.on_disk = None
             elif isinstance(module, KimiK3PreTrainedModel):
                 module.carried_tensors, module.is_closed = {}, True
+        self.base_model.placement = Placement()
+
+    def memory_report(self, measure_disk: bool = True) -> MemoryReport:
+        """What lives where, what a token reads, and how the cache of experts has done. Print it for a table."""
+        return report_memory(self, measure_disk)
 
     def pack_experts(self) -> None:
         """Round float routed experts to MXFP4, in place. They can no longer be trained."""
@@ -120,19 +132,23 @@ class KimiK3PreTrainedModel(PreTrainedModel):
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
         """transformers' method, which also takes `backend`: "auto", "cpu" for the Numba kernels, or "torch"."""
+        request = MemoryRequest.read(kwargs.get("device_map"), kwargs.get("max_memory"))
+        token = REQUEST.set(request)
         try:
-            return super().from_pretrained(pretrained_model_name_or_path, *args, **kwargs)
+            return super().from_pretrained(pretrained_model_name_or_path, *args, **request.passed_on(kwargs))
         except (json.JSONDecodeError, AttributeError, KeyError, TypeError):
             # transformers reads the index unchecked, and its errors do not name the file.
             if (index := Path(str(pretrained_model_name_or_path), SAFE_WEIGHTS_INDEX_NAME)).is_file():
                 read_index(index)
             raise
+        finally:
+            REQUEST.reset(token)
 
     @staticmethod
     def _load_pretrained_model(
         model: Any, state_dict: Any, checkpoint_files: list[str] | None, load_config: Any, expected_keys: Any = None
     ) -> Any:
-        """Check and map the shards, bind the experts, and hand the rest to transformers to place."""
+        """Check and open the shards, and hand transformers the float weights that go in memory."""
         if expected_keys is not None:  # an adapter, on a model that is loaded already
             return PreTrainedModel._load_pretrained_model(
                 model, state_dict, checkpoint_files, load_config, expected_keys
@@ -141,16 +157,13 @@ class KimiK3PreTrainedModel(PreTrainedModel):
             raise ValueError(
                 "Kimi-K3 loads from safetensors files. Save a state dict's model with save_pretrained first"
             )
-        weights = open_checkpoint(model, map(str, checkpoint_files), load_config.dtype)
-        # Mapped weights stay on the disk until they are read, so there is nothing for accelerate to offload.
+        request = REQUEST.get().resolved(load_config.device_map)
+        weights = open_checkpoint(model, map(str, checkpoint_files), load_config.dtype, request)
+        # Nothing is for accelerate to offload: it would write a second copy.
         for name, place in (load_config.device_map or {}).items():
-            load_config.device_map[name] = "cpu" if place == "disk" else place
+            load_config.device_map[name] = "cpu" if parse_place(place) in HOST else place
         result = PreTrainedModel._load_pretrained_model(model, weights.tensors, None, load_config)
-        for experts, banks in weights.experts.items():  # only now, or transformers would go through them all
-            experts.banks = banks
-        for linear, parts in weights.projections.items():
-            linear.hold(*parts)
-        model.carried_tensors = weights.carried
+        weights.bind(model)  # only now, or transformers would go through every expert
         model._bind_ops()
         return result
 

@@ -18,8 +18,9 @@ from torch import Tensor
 from transformers.utils import logging
 
 from .checkpoint import DTYPE_NAMES, CheckpointError, Entry, read_index
+from .disk_tensor import DiskTensor, in_memory
 from .kda import KimiDeltaAttention
-from .loading import VISION, bare, describe_packing, listed, match
+from .matching import VISION, bare, describe_packing, listed, match
 from .remote_code import auto_map, write_code
 
 SCRATCH_PREFIX = ".writing-"
@@ -54,6 +55,7 @@ def weight_files(folder: Path, variant: str | None = None) -> set[str]:
 def save_model(
     model: Any, folder: Path, state_dict: Mapping[str, Tensor] | None, max_shard_size: int | str, variant: str | None
 ) -> None:
+    model.base_model.placement.check_files()
     tensors = stored_tensors(model, state_dict)
     check_loadable(model, tensors)
     with staged(folder) as scratch:
@@ -104,7 +106,7 @@ def shard_order(name: str) -> tuple[int, int]:
 def write_shards(folder: Path, tensors: Mapping[str, Tensor], max_shard_size: int | str, tag: str) -> None:
     groups: dict[tuple[int, int], dict[str, Tensor]] = {}
     for name, tensor in tensors.items():
-        groups.setdefault(shard_order(name), {})[name] = tensor
+        groups.setdefault(shard_order(name), {})[name] = tensor.to("meta") if isinstance(tensor, DiskTensor) else tensor
     shards = [
         names
         for _, group in sorted(groups.items())
@@ -115,7 +117,9 @@ def write_shards(folder: Path, tensors: Mapping[str, Tensor], max_shard_size: in
     weight_map: dict[str, str] = {}
     for number, names in enumerate(logging.tqdm(shards, desc="Writing shards"), 1):
         shard = f"model{tag}-{number:05d}-of-{len(shards):06d}.safetensors"
-        save_file({name: tensors[name].contiguous() for name in names}, folder / shard, metadata={"format": "pt"})
+        save_file(
+            {name: in_memory(tensors[name]).contiguous() for name in names}, folder / shard, metadata={"format": "pt"}
+        )
         shutil.copymode(folder / "config.json", folder / shard)  # safetensors makes it private to its owner
         weight_map |= dict.fromkeys(names, shard)
     size = sum(tensor.nbytes for tensor in tensors.values())

@@ -24,7 +24,7 @@ def attach(args: argparse.Namespace) -> None:
     is_new = not out.exists() or (out.is_dir() and not any(out.iterdir()))
     if not is_new and not (out.is_dir() and is_attached(source, out)):
         raise FileExistsError(f"{out} exists, and is neither empty nor attached to {source}")
-    model_type = load_model(source, backend="torch").config.model_type
+    model_type = load_model(source, backend="torch", device_map="cpu").config.model_type
     with staged(out) as scratch:
         write_all_code(scratch)
         if is_new:

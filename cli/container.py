@@ -15,7 +15,7 @@ from ..checkpoint import DTYPE_NAMES, DTYPES, CheckpointError, Entry
 from ..formats import INT4, INT8, SLAB, Format, PackedMatrix
 from ..kda import KimiDeltaAttention
 from ..layers import MLP, PackedLinear
-from ..loading import HEAD, bare
+from ..matching import HEAD, bare
 from ..mla import LatentAttention
 from ..moe import LatentMoE
 

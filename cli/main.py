@@ -32,8 +32,17 @@ def number(kind: type, least: float, most: float = math.inf) -> Callable[[str], 
     return parse
 
 
-def generation_options() -> Parser:
+def memory_options() -> Parser:
     options = Parser(add_help=False)
+    options.add_argument("--dtype", choices=["auto", "bfloat16", "float32"], default="auto")
+    options.add_argument(
+        "--max-memory", type=lambda text: {"cpu": text}, metavar="SIZE", help="such as 64GB; default: what is free"
+    )
+    return options
+
+
+def generation_options() -> Parser:
+    options = Parser(add_help=False, parents=[memory_options()])
     options.add_argument("--model", default="demo", metavar="SOURCE", help=f"{SOURCE_HELP} (the default)")
     options.add_argument("--system", metavar="TEXT", help="a system message")
     options.add_argument("--effort", choices=["low", "high", "max"], default="max", help="how much to think")
@@ -43,7 +52,7 @@ def generation_options() -> Parser:
     options.add_argument("--top-p", type=number(float, 0, 1), metavar="P", help="sample from this share of the mass")
     options.add_argument("--seed", type=number(int, 0, 2**63 - 1), metavar="N", help="make sampling repeatable")
     options.add_argument("--backend", choices=["auto", "torch", "cpu"], default="auto")
-    options.add_argument("--dtype", choices=["auto", "bfloat16", "float32"], default="auto")
+    options.add_argument("--report", action="store_true", help="after each reply, show the memory and the hit rate")
     return options
 
 
@@ -68,7 +77,9 @@ def build_parser() -> argparse.ArgumentParser:
     prepare.add_argument("out", metavar="OUT", help="a new folder, or one that the same command began")
     for option, matrices in ROUNDED_BY.items():
         prepare.add_argument(option, type=int, choices=[8, 4], default=8, help=f"for {matrices}; default: 8")
-    inspect = add("inspect", "report", "Check a checkpoint's files, and show where its weights would go.")
+    inspect = add(
+        "inspect", "report", "Check a checkpoint's files, and show where its weights would go.", memory_options()
+    )
     inspect.add_argument("source", metavar="SOURCE", help=SOURCE_HELP)
     return parser
 

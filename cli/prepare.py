@@ -12,7 +12,7 @@ from tqdm import tqdm
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME
 
 from ..checkpoint import Entry, read_headers
-from ..loading import match
+from ..matching import match
 from ..saving import SCRATCH_PREFIX, staged, write_index
 from .attach import copy_config, copy_tokenizer_and_settings, write_all_code
 from .container import Shard, choose_formats

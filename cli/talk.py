@@ -16,6 +16,9 @@ from ..tokenization_kimi import TikTokenTokenizer
 from .source import find, load_model
 from .streaming import ReplyPrinter
 
+BAR = "Reading the prompt: {percentage:3.0f}%|{bar}| {elapsed}, {remaining} left"
+PROGRESS_DELAY = 2  # seconds
+
 
 class Speaker:
     """A model that prints its replies. It keeps its cache while each prompt goes on from the last reply."""
@@ -23,7 +26,7 @@ class Speaker:
     def __init__(self, args: argparse.Namespace) -> None:
         folder = find(args.model)
         self.args, self.tokenizer = args, TikTokenTokenizer.from_pretrained(folder)
-        self.model = load_model(folder, backend=args.backend, dtype=args.dtype)
+        self.model = load_model(folder, backend=args.backend, dtype=args.dtype, max_memory=args.max_memory)
         self.cache = KimiK3Cache(self.model.config)
         self.cached_ids: list[int] = []
         torch.seed() if args.seed is None else torch.manual_seed(args.seed)
@@ -41,7 +44,8 @@ class Speaker:
         if not (0 < len(known) < len(ids) and ids[: len(known)] == known):
             self.cache.reset()
         room, prompt = min(self.args.max_new_tokens, limit - len(ids)), torch.tensor([ids])
-        with self.progress() as finish, ReplyPrinter(self.tokenizer.reply_parser(prefix), finish) as printer:
+        new = len(ids) - self.cache.get_seq_length()
+        with self.progress(new) as finish, ReplyPrinter(self.tokenizer.reply_parser(prefix), finish) as printer:
             output = self.model.generate(
                 prompt,
                 attention_mask=torch.ones_like(prompt),
@@ -55,6 +59,8 @@ class Speaker:
             )
         if printer.cut_short:
             print(f"kimi-k3: stopped at the limit of {room:,} new tokens", file=sys.stderr)
+        if self.args.report:
+            print(self.model.memory_report(measure_disk=False), file=sys.stderr)
         self.cached_ids = output[0, :-1].tolist()
         return printer.parser.message
 
@@ -65,20 +71,20 @@ class Speaker:
         return given and given | {"do_sample": True}
 
     @contextlib.contextmanager
-    def progress(self) -> Iterator[Callable[[], None]]:
-        """A bar over the layers, which shows if the prompt takes more than a moment.
+    def progress(self, tokens: int) -> Iterator[Callable[[], None]]:
+        """A bar over the layers and the prompt's chunks, which shows if the prompt takes more than a moment.
 
         Gives a function that ends it, and removes the hooks, which would slow decoding.
         """
-        layers = self.model.base_model.layers
+        layers = self.model.base_model.layers[:-1]  # a hook on the last would make it compute every position
         with contextlib.ExitStack() as stack:
-            bar = tqdm(desc="Reading the prompt", total=len(layers), unit="layer", delay=2, leave=False, disable=None)
+            bar = tqdm(total=tokens * len(layers), bar_format=BAR, delay=PROGRESS_DELAY, leave=False, disable=None)
             stack.enter_context(bar)
 
-            def advance(*_: object) -> None:
-                bar.update()
+            def advance(layer: object, inputs: Any, outputs: object) -> None:
+                bar.update(inputs[0].shape[1])
 
-            for layer in layers[:-1]:  # a hook on the last would make it compute every position
+            for layer in layers:
                 stack.enter_context(layer.register_forward_hook(advance))
             yield stack.close
 

@@ -1,7 +1,10 @@
 import hashlib
 import json
+import os
+import re
 from pathlib import Path
 
+import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
@@ -16,6 +19,23 @@ def load(folder, dtype=torch.float32, **options):
     whole = "text_config" in json.loads((folder / "config.json").read_text())
     kind = kimi_k3.KimiK3ForConditionalGeneration if whole else kimi_k3.KimiK3ForCausalLM
     return kind.from_pretrained(folder, dtype=dtype, **options)
+
+
+def least_budget(folder, **options):
+    """As the refusal of one byte gives it."""
+    with pytest.raises(ValueError, match="at least") as refusal:
+        load(folder, max_memory={"cpu": 1}, **options)
+    return int(re.search(r"at least ([\d,]+) bytes", str(refusal.value))[1].replace(",", ""))
+
+
+def experts_on_disk(*layers):
+    return {"": "cpu"} | {f"language_model.model.layers.{index}.block_sparse_moe.experts": "disk" for index in layers}
+
+
+def open_files(folder):
+    """Handles and mappings, on Linux."""
+    handles = [os.path.realpath(path) for path in Path("/proc/self/fd").iterdir()]
+    return [line for line in handles + Path("/proc/self/maps").read_text().splitlines() if str(folder) in line]
 
 
 def error(actual, expected):

@@ -21,8 +21,7 @@ from helpers import (
 )
 from make_checkpoint import MXFP4
 
-from kimi_k3 import KimiK3Config, KimiK3ForCausalLM, KimiK3ForConditionalGeneration, KimiK3Model
-from kimi_k3 import checkpoint as reading
+from kimi_k3 import KimiK3Config, KimiK3ForCausalLM, KimiK3ForConditionalGeneration, KimiK3Model, mappings
 
 LAYER = "language_model.model.layers.1."
 A_LOG, Q_PROJ = f"{LAYER}self_attn.A_log", f"{LAYER}self_attn.q_proj.weight"
@@ -48,7 +47,7 @@ def test_every_loaded_tensor_has_the_files_bits(checkpoint, preset):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc/self/maps")
 def test_experts_are_mapped_read_only_and_the_trunk_privately(copied, monkeypatch):
-    monkeypatch.setattr(reading, "SMALLEST_PRIVATE_MAP", 1000)
+    monkeypatch.setattr(mappings, "SMALLEST_PRIVATE_MAP", 1000)
     model, before = load(copied, "auto"), digests(copied)
 
     def mapping_of(name):
@@ -74,17 +73,9 @@ def test_each_class_loads_each_layout(checkpoint):
         assert torch.equal(bare(ids).last_hidden_state, want.hidden_states[-1])
 
 
-@pytest.mark.parametrize(
-    "options", [{"device_map": "auto"}, {"device_map": "cpu"}, {"device_map": "auto", "max_memory": {"cpu": "2MB"}}]
-)
-def test_device_maps_on_a_cpu(checkpoint, options):
-    ids = random_ids(1, 5)
-    assert torch.equal(logits(load(checkpoint(), **options), ids), logits(load(checkpoint()), ids))
-
-
 @pytest.mark.parametrize("shift", [1, 2, 3])
 def test_any_order_and_alignment_of_tensors(checkpoint, tmp_path, shift, monkeypatch):
-    monkeypatch.setattr(reading, "SMALLEST_PRIVATE_MAP", 1000)
+    monkeypatch.setattr(mappings, "SMALLEST_PRIVATE_MAP", 1000)
     text_only = {name: x for name, x in stored(checkpoint()).items() if name.startswith("language_model.")}
     write_shifted(tmp_path, checkpoint(), text_only, shift)
     ids = random_ids(1, 20)

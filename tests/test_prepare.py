@@ -32,7 +32,8 @@ from helpers import (
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import save_file
 
-from kimi_k3 import checkpoint as reading
+from kimi_k3 import mappings
+from kimi_k3.checkpoint import read_headers
 from kimi_k3.cli import container
 from kimi_k3.cli.main import main
 from kimi_k3.demo import MODEL
@@ -110,7 +111,7 @@ def test_the_bytes_and_the_answers_are_those_of_the_specification(checkpoint, tm
 
 
 def test_tensors_are_aligned_and_experts_in_numeric_order(mixed):
-    entries = reading.read_headers(map(str, mixed.glob("*.safetensors")))
+    entries = read_headers(map(str, mixed.glob("*.safetensors")))
     assert all(entry.start % 64 == 0 for entry in entries.values() if (entry.end - entry.start) % 64 == 0)
     starts = [
         entries[f"language_model.model.layers.1.block_sparse_moe.experts.{i}.w1.weight_packed"] for i in range(12)
@@ -168,7 +169,7 @@ def held_of(folder):
 @on_linux
 @pytest.mark.parametrize("how", ["close", "drop"])
 def test_mappings_and_handles_are_released_at_once(mixed, tmp_path, monkeypatch, how):
-    monkeypatch.setattr(reading, "SMALLEST_PRIVATE_MAP", 1000)
+    monkeypatch.setattr(mappings, "SMALLEST_PRIVATE_MAP", 1000)
     folder = shutil.copytree(mixed, tmp_path / "own")
     gc.disable()
     try:

@@ -9,8 +9,7 @@ from make_checkpoint import PRESETS, config_json
 from peft import LoraConfig, get_peft_model
 from safetensors import SafetensorError
 
-from kimi_k3 import KimiK3ForCausalLM, KimiK3ForConditionalGeneration, KimiK3Model, KimiK3TextConfig
-from kimi_k3 import checkpoint as reading
+from kimi_k3 import KimiK3ForCausalLM, KimiK3ForConditionalGeneration, KimiK3Model, KimiK3TextConfig, mappings
 from kimi_k3.cli.main import main
 from kimi_k3.formats import PackedMatrix
 
@@ -49,7 +48,7 @@ def test_a_text_only_model_is_not_saved_as_transformers_own_type(checkpoint, tmp
 
 @pytest.mark.parametrize("limit", ["50GB", "100KB"])
 def test_saving_over_the_source_leaves_both_models_whole(copied, limit, monkeypatch):
-    monkeypatch.setattr(reading, "SMALLEST_PRIVATE_MAP", 1000)
+    monkeypatch.setattr(mappings, "SMALLEST_PRIVATE_MAP", 1000)
     model, other, ids = load(copied, "auto"), load(copied, "auto"), random_ids(1, 7)
     untouched = logits(other, ids)
     model.base_model.norm.weight.data *= 2

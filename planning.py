@@ -1,0 +1,111 @@
+"""Which weights of a model stay on disk, given its checkpoint, what the user asked for, and the free memory."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from .budget import RING_SLOTS, Kind, Part, Plan, Work, least_budget, plan_memory, size
+from .checkpoint import Entry
+from .direct_reads import room_for
+from .disk_matrix import slot_size
+from .expert_store import PackedExperts
+from .free_memory import free_memory
+from .layers import PackedLinear
+from .matching import Claims
+from .memory_request import MemoryRequest
+
+USABLE_SHARE = 0.95  # of the free memory: a system that has to page is many times slower
+MOVABLE = (nn.Linear, PackedLinear, nn.Embedding)
+# These are small, and their weights are also read without calling them.
+ALWAYS_IN_MEMORY = ("kv_b_proj", "_res_proj")
+
+
+def entries_of(name: str, module: nn.Module, claims: Claims) -> list[Entry]:
+    if isinstance(module, PackedLinear):
+        return list(claims.projections[module].values())
+    return [claims.tensors[f"{name}.weight"]]
+
+
+def experts_part(name: str, banks: Mapping[str, Mapping[str, Entry]], count: int) -> Part:
+    entries = [entry for bank in banks.values() for entry in bank.values()]
+    files = {path: index << 48 for index, path in enumerate({entry.path for entry in entries})}
+    spans = np.array([(files[x.path] + x.start, files[x.path] + x.end) for x in entries]).reshape(
+        len(banks), count, -1, 2
+    )
+    starts, ends = np.sort(np.concatenate(spans, axis=1), axis=1).transpose(2, 0, 1)
+    sizes, gaps = (ends - starts).sum(1), (starts[:, 1:] != ends[:, :-1]).sum(1)
+    return Part(name, Kind.EXPERTS, int(sizes.sum()), room_for(int(sizes.max()), int(gaps.max()) + 1), experts=count)
+
+
+def movable_parts(model: Any, claims: Claims, with_trunk: bool) -> Iterator[Part]:
+    """In the order in which a pass uses them."""
+    tied = {name.removesuffix(".weight") for pair in model.all_tied_weights_keys.items() for name in pair}
+    for name, module in model.named_modules():
+        if isinstance(module, PackedExperts):
+            yield experts_part(name, claims.experts[module], module.count)
+        elif with_trunk and type(module) in MOVABLE and name not in tied and not name.endswith(ALWAYS_IN_MEMORY):
+            entries = entries_of(name, module, claims)
+            nbytes = module.weight.nbytes or sum(entry.nbytes for entry in entries)  # a packed one's weight is empty
+            if isinstance(module, nn.Embedding):
+                yield Part(name, Kind.EMBEDDINGS, nbytes, 0)
+            else:
+                yield Part(name, Kind.EXPERTS if ".experts." in name else Kind.TRUNK, nbytes, slot_size(entries))
+
+
+def fixed_bytes(model: Any, claims: Claims, movable: set[str]) -> int:
+    """Of the weights that cannot stay on disk. One that a quantizer will round counts as a byte a value."""
+    total = sum(
+        entry.nbytes
+        for name, module in model.named_modules()
+        if isinstance(module, PackedLinear) and name not in movable
+        for entry in claims.projections[module].values()
+    )
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if name in claims.tensors and name.rpartition(".")[0] not in movable:
+            is_plain = type(tensor) in (torch.Tensor, nn.Parameter)
+            total += math.prod(claims.tensors[name].shape) * (tensor.element_size() if is_plain else 1)
+    return total
+
+
+def plan_model(
+    model: Any, claims: Claims, stored: Mapping[str, Entry], dtype: torch.dtype, request: MemoryRequest
+) -> tuple[Plan, Work | None]:
+    """For a model on the meta device. With an accelerator, transformers places the trunk."""
+    request.check([name for name, _ in model.named_modules()] + list(claims.tensors))
+    parts = [
+        part._replace(place=request.place_of(part.name))
+        for part in movable_parts(model, claims, with_trunk=not request.has_accelerator)
+    ]
+    work = Work(model.config.get_text_config(), dtype.itemsize)
+    reserve = work.least(sum(entry.nbytes for entry in stored.values()), len(stored))
+    fixed = reserve + (0 if request.has_accelerator else fixed_bytes(model, claims, {part.name for part in parts}))
+    budget = choose_budget(parts, fixed, request.limit)
+    return plan_memory(parts, fixed, budget, work.room(budget) if reserve else 0), work if reserve else None
+
+
+def choose_budget(parts: list[Part], fixed: int, limit: int | None) -> int:
+    free, least = int(free_memory() * USABLE_SHARE), least_budget(parts, fixed)
+    has_choices = any(part.place == "cpu" for part in parts)
+    if limit is not None and limit < least:
+        remark = ', with all that device_map puts on "cpu"' if has_choices else ""
+        raise ValueError(
+            f"max_memory is {size(limit)}, and this model needs at least {least:,} bytes{remark}. "
+            f'Use max_memory={{"cpu": "{rounded_up(least)}"}} or more'
+        )
+    if has_choices:  # what the user put on "cpu" is mapped, and the system pages it if need be
+        free = max(free, least_budget(parts, fixed, RING_SLOTS))
+    if free < least:
+        raise ValueError(
+            f"This machine or container has {size(free)} of memory to spare, "
+            f"and this model needs at least {rounded_up(least)}"
+        )
+    return free if limit is None else min(free, limit)
+
+
+def rounded_up(count: int) -> str:
+    """As `max_memory` reads it."""
+    return f"{-(-count // 10**6)}MB" if count > 10**7 else f"{-(-count // 1000)}KB"
