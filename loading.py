@@ -1,6 +1,8 @@
 """Opening a checkpoint: mapping the weights that go in memory, and readers for those that stay on disk."""
 
-from collections.abc import Iterable
+import contextlib
+import gc
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -60,6 +62,19 @@ class Shards(dict[str, Shard]):
         return self.setdefault(path, Shard(path, self.mappings))
 
 
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """Python's garbage collector would otherwise take half of the time that the full model needs to load."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@collector_paused()
 def open_checkpoint(model: Any, paths: Iterable[str], dtype: torch.dtype, request: MemoryRequest) -> Weights:
     """Shape a model on the meta device after these shards, check them, and open them within the budget."""
     stored, mappings = read_headers(paths), Mappings()

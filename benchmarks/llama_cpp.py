@@ -57,9 +57,9 @@ def convert(folder: Path, gguf_file: Path, trunk: str) -> None:
     partial.rename(gguf_file)
 
 
-def tokens_per_second(gguf_file: Path, threads: int, work: Work) -> float:
+def tokens_per_second(gguf_file: Path, threads: int, work: Work, *options: str) -> float:
     """One timed run, after the tool's own warm-up."""
-    common = ("-m", gguf_file, "-t", threads)
+    common = ("-m", gguf_file, "-t", threads, *options)
     if work.batch > 1:
         sizes = ("-c", 8192, "-npp", work.context, "-ntg", work.decode, "-npl", work.batch)
         outputs = (run("llama-batched-bench", *common, *sizes, "--output-format", "jsonl") for _ in range(5))
