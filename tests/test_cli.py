@@ -108,6 +108,16 @@ def test_inspect(run, checkpoint):
     code, out, _ = run("inspect", checkpoint())
     assert code == 0 and "6 KDA and 3 MLA layers" in out and "940kB of MXFP4" in out and "3 of 12 experts" in out
     assert "of floats" in run("inspect", checkpoint("tiny-linear"))[1]
+    out = run("inspect", checkpoint(), "--max-memory", "1MB")[1]
+    assert "940kB of MXFP4, on disk" in out and "tokens a second" in out
+    code, _, err = run("inspect", checkpoint(), "--max-memory", "1KB")
+    assert code == 1 and "at least" in err and err.count("\n") == 1
+
+
+def test_a_budget_gives_the_same_reply_and_a_hit_rate(run):
+    command = "generate", "Who are you?", "--temperature", "0", "--max-new-tokens", "12", "--no-thinking"
+    _, out, err = run(*command, "--max-memory", "4MB", "--report")
+    assert out == run(*command)[1] and "Hit rate" in err
 
 
 @pytest.mark.parametrize("command", ["inspect", "attach"])
