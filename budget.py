@@ -52,16 +52,18 @@ class Work:
         self.per_token = in_layer + (blocks + 6) * itemsize * config.hidden_size
         self.per_cached_token = kinds.count(MLA) * (config.kv_lora_rank + shared) * itemsize * 5 // 4
         self.per_expanded_token = heads * (key + config.qk_nope_head_dim + config.v_head_dim) * itemsize
-        self.per_logits = 3 * 4 * config.vocab_size
+        self.per_logits, self.sampling = itemsize * config.vocab_size, 3 * 4 * config.vocab_size
 
     def of_context(self, rows: int, context: int, is_prompt: bool) -> int:
-        return rows * (self.state + context * (self.per_cached_token + is_prompt * self.per_expanded_token))
+        return rows * (
+            self.state + self.sampling + context * (self.per_cached_token + is_prompt * self.per_expanded_token)
+        )
 
-    def of_pass(self, rows: int, tokens: int, context: int) -> int:
-        return self.of_context(rows, context, tokens > 1) + rows * (tokens * self.per_token + self.per_logits)
+    def of_pass(self, rows: int, tokens: int, context: int, logits: int = 1) -> int:
+        return self.of_context(rows, context, tokens > 1) + rows * (tokens * self.per_token + logits * self.per_logits)
 
     def of_training(self, rows: int, tokens: int, is_recomputed: bool) -> int:
-        return rows * tokens * (self.per_token * (4 if is_recomputed else 2 * self.layers) + self.per_logits)
+        return rows * tokens * self.per_token * (4 if is_recomputed else 2 * self.layers)
 
     def room(self, budget: int) -> int:
         """What is worth more to a long prompt than to the trunk: each chunk may read all the weights."""

@@ -1,23 +1,20 @@
-"""Reading shards on threads, past the page cache, into buffers that are used again."""
+"""Reading shards on threads, past the page cache."""
 
 import contextlib
+import copy
+import functools
 import mmap
 import os
 import sys
 import threading
 import weakref
-from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from queue import SimpleQueue
 
-import torch
-from torch import Tensor
-
-from .mappings import Mappings, ask_for_large_pages, cut_short
+from .mappings import Mappings, cut_short
 
 ALIGNMENT = 4096  # of a direct read's offset, length and address
-PIECE, READS_PER_DRIVE = 4 << 20, 4  # a drive then works on about one expert at a time, so they arrive in order
+READS_PER_DRIVE = 4
 
 
 def open_uncached(path: str) -> int:
@@ -63,155 +60,91 @@ class Shard:
             done += count
 
 
-class Extent(NamedTuple):
-    shard: Shard
-    start: int
-    size: int
+class Read:
+    """Not a `Future`: Ctrl-C can leave the locks of `concurrent.futures` held, and then its threads never end."""
+
+    def __init__(self, work: Callable[[], None], queue: "DriveQueue") -> None:
+        self.work: Callable[[], None] | None = work
+        self.queue, self.is_done, self.has_succeeded, self.ended = queue, False, False, threading.Lock()
+        self.error: Exception | None = None
+        self.ended.acquire()
+
+    def run(self) -> None:
+        try:
+            if (work := self.work) is not None and not self.queue.is_stopped:
+                work()
+                self.has_succeeded = True
+        except Exception as error:
+            self.error = error.with_traceback(None)
+        self.work, self.is_done = None, True
+        self.ended.release()
+
+    def is_lost(self) -> bool:
+        return (self.is_done or self.queue.is_stopped) and not self.has_succeeded
+
+    def wait(self) -> None:
+        if not self.is_done:
+            self.ended.acquire()
+        if not self.has_succeeded:
+            raise copy.copy(self.error) or OSError("A read was abandoned")  # its traceback must not keep us alive
 
 
-def room_for(size: int, runs: int) -> int:
-    """The bytes of a slot for this much data, which lies in this many separate places."""
-    return size + 2 * ALIGNMENT * runs
+class DriveQueue:
+    def __init__(self) -> None:
+        self.reads: SimpleQueue[Read | None] = SimpleQueue()
+        self.threads: list[threading.Thread] = []
+        self.is_stopped = False
+
+    def serve(self) -> None:
+        while (read := self.reads.get()) is not None:
+            read.run()
+        self.reads.put(None)
+
+    def submit(self, work: Callable[[], None]) -> Read:
+        if len(self.threads) < READS_PER_DRIVE:
+            (thread := threading.Thread(target=self.serve, name="kimi-k3-reader", daemon=True)).start()
+            self.threads.append(thread)
+        self.reads.put(read := Read(work, self))
+        return read
+
+    def stop(self) -> None:
+        self.is_stopped = True
+        self.reads.put(None)
+        for thread in self.threads:
+            thread.join()
 
 
 class Reader:
     """Has a queue for each drive. Callers take turns, and no thread outlives a turn."""
 
     def __init__(self) -> None:
-        self.lock, self.is_busy, self.bytes_read = threading.RLock(), False, 0
-        self.queues: dict[int, ThreadPoolExecutor] = {}
+        self.lock, self.bytes_read = threading.RLock(), 0
+        self.owner: int | None = None
+        self.queues: dict[int, DriveQueue] = {}
 
     @contextlib.contextmanager
     def turn(self) -> Iterator[bool]:
         """Gives whether it lies inside another turn, so that reads may go on after it."""
+        if self.owner == threading.get_ident():
+            yield True
+            return
         with self.lock:
-            is_inner = self.is_busy
             try:
-                self.is_busy = True
-                yield is_inner
+                self.stop()  # whatever a second Ctrl-C left
+                self.owner = threading.get_ident()
+                yield False
             finally:
-                self.is_busy = is_inner
-                while self.queues and not is_inner:
-                    self.queues.popitem()[1].shutdown(cancel_futures=True)
+                self.owner = None
+                self.stop()
 
-    def submit(self, shard: Shard, target: memoryview, start: int, needed: int) -> Future[None]:
-        assert self.is_busy
+    def stop(self) -> None:
+        for queue in self.queues.values():
+            queue.stop()
+        self.queues = {}
+
+    def submit(self, shard: Shard, target: memoryview, start: int, needed: int) -> Read:
+        assert self.owner == threading.get_ident()
         if shard.drive not in self.queues:
-            self.queues[shard.drive] = ThreadPoolExecutor(READS_PER_DRIVE, "kimi-k3-reader")
+            self.queues[shard.drive] = DriveQueue()
         self.bytes_read += len(target)
-        return self.queues[shard.drive].submit(shard.read, target, start, needed)
-
-
-class Slot:
-    """A buffer that knows what it holds. It alone decides that, so an error or Ctrl-C cannot make a cache wrong."""
-
-    def __init__(self, size: int) -> None:
-        self.size = size
-        self.memory: Tensor | None = None
-        self.extents: Sequence[Extent] = ()
-        self.offsets: list[int] = []
-        self.reads: list[Future[None]] = []
-        self.is_settled = True  # every read has ended well
-
-    def has_failed(self) -> bool:
-        return any(read.done() and (read.cancelled() or read.exception()) for read in self.reads)
-
-    def is_ready(self) -> bool:
-        return all(read.done() for read in self.reads)
-
-    def load(self, extents: Sequence[Extent], reader: Reader) -> bool:
-        """Start to read these, unless they are here or on their way. Returns whether they were."""
-        if extents == self.extents and not self.has_failed():
-            return True
-        self.extents = ()
-        for read in self.reads:
-            read.cancel()
-        if self.memory is None or not self.is_settled:  # an abandoned read may still write to the old memory
-            pages = mmap.mmap(-1, self.size, access=mmap.ACCESS_COPY)  # private, or a forked child would share it
-            ask_for_large_pages(pages)
-            self.memory = torch.frombuffer(pages, dtype=torch.uint8)
-        self.is_settled, self.reads = False, []
-        self.offsets, runs = lay_out(extents)
-        view = memoryview(self.memory.numpy())  # type: ignore[arg-type]
-        for shard, start, end, offset in runs:
-            for at in range(start, end, PIECE):
-                needed = min(PIECE, end - at)
-                self.reads.append(reader.submit(shard, view[offset + at - start :][: aligned(needed)], at, needed))
-        self.extents = extents
-        return False
-
-    def wait(self) -> None:
-        for read in self.reads:
-            if read.exception():
-                self.extents, self.reads = (), []
-                read.result()
-        self.is_settled, self.reads = True, []
-
-    def part(self, index: int) -> Tensor:
-        assert self.memory is not None and self.is_settled
-        return self.memory[self.offsets[index] :][: self.extents[index].size]
-
-
-def aligned(size: int) -> int:
-    return size + -size % ALIGNMENT
-
-
-def lay_out(extents: Sequence[Extent]) -> tuple[list[int], list[tuple[Shard, int, int, int]]]:
-    """Each extent's offset in a slot, and the reads that join neighbours: a shard, a start, an end and an offset."""
-    offsets = [0] * len(extents)
-    runs: list[tuple[Shard, int, int, int]] = []
-    for index, (shard, start, size) in sorted(enumerate(extents), key=lambda item: (item[1].shard.path, item[1].start)):
-        last, first, end, offset = runs[-1] if runs else (None, 0, 0, 0)
-        if shard is last and start <= aligned(end):
-            runs.pop()
-        else:
-            first, offset = start - start % ALIGNMENT, offset + aligned(end - first)
-        runs.append((shard, first, start + size, offset))
-        offsets[index] = offset + start - first
-    return offsets, runs
-
-
-class Block(NamedTuple):
-    extents: Sequence[Extent]
-    home: Slot | None = None  # where it stays, if it does not just pass through a ring
-
-
-class Ring:
-    """The few slots that blocks pass through."""
-
-    def __init__(self, reader: Reader, count: int, size: int) -> None:
-        self.reader, self.slots = reader, [Slot(size) for _ in range(count)]
-
-
-class Stream:
-    """Hands out blocks in order, and reads as far ahead as there are slots. It works inside one of a reader's turns."""
-
-    def __init__(self, ring: Ring, blocks: Iterable[Block]) -> None:
-        self.ring, self.waiting, self.spare = ring, deque(blocks), list(ring.slots)
-        self.started: deque[Slot] = deque()
-        self.lent: list[Slot] = []
-        self.found = 0  # blocks that needed no new read
-        self.read_ahead()
-
-    def read_ahead(self) -> None:
-        while self.waiting and (self.spare or self.waiting[0].home):
-            extents, slot = self.waiting.popleft()
-            if slot is None:
-                self.spare.remove(slot := next((x for x in self.spare if x.extents == extents), self.spare[0]))
-            self.found += slot.load(extents, self.ring.reader)
-            self.started.append(slot)
-
-    def give_back(self) -> None:
-        self.spare += [slot for slot in self.lent if slot in self.ring.slots]
-        self.lent = []
-        self.read_ahead()
-
-    def take(self, most: int = 1) -> list[Slot]:
-        """Wait for the next block. Others that have arrived come with it. They are good until the next call."""
-        self.give_back()
-        while True:
-            self.lent.append(slot := self.started.popleft())
-            slot.wait()
-            # The drive needs a ring's slot back soon.
-            if len(self.lent) == most or slot in self.ring.slots or not (self.started and self.started[0].is_ready()):
-                return self.lent
+        return self.queues[shard.drive].submit(functools.partial(shard.read, target, start, needed))

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from .checkpoint import DTYPES, Entry
-from .direct_reads import Block, Extent, Ring, Shard, Slot, Stream, room_for
+from .direct_reads import Shard
 from .formats import Format, PackedMatrix
 from .ops import Ops, input_gradient, needs_gradients
+from .slots import Block, Extent, Ring, Slot, Stream, room_for
 
 SLAB_BYTES = 32 << 20
 ROWS_AT_A_TIME = 64
@@ -40,6 +41,7 @@ class DiskMatrix:
     ) -> None:
         """The first `kept` slabs stay in memory once they are read."""
         self.entries, self.shards, self.form, self.ring = entries, shards, form, ring
+        self.shape = entries[0].shape  # as stored
         rows, height = entries[0].shape[0], slab_rows(entries)
         self.blocks = [
             Block(self.extents(top, min(height, rows - top)), Slot(slot_size(entries)) if index < kept else None)
@@ -67,7 +69,8 @@ class DiskMatrix:
         if self.changed is not None:
             yield self.changed
             return
-        stream = Stream(self.ring, self.blocks + self.following if read_on else self.blocks)
+        ring = self.ring if self.ring.slots else Ring(self.ring.reader, 2, slot_size(self.entries))
+        stream = Stream(ring, self.blocks + self.following if read_on else self.blocks)
         for _ in self.blocks:
             yield self.rows_in(*stream.take())
         stream.give_back()
@@ -78,12 +81,20 @@ class DiskMatrix:
             return self.changed
         (entry,), (shard,) = self.entries, self.shards
         view = shard.mappings.map(shard.handle, entry, mmap.ACCESS_COPY)
-        with torch.inference_mode(False):  # it may be trained later
-            return self.floats(torch.frombuffer(view, dtype=torch.uint8)).view(entry.shape)
+        return self.floats(torch.frombuffer(view, dtype=torch.uint8)).view(entry.shape)
 
     def hold(self) -> Tensor:
-        self.changed = self.whole()
+        if self.changed is None:
+            with torch.inference_mode(False):  # it may be trained later
+                self.changed = self.load()
         return self.changed
+
+    def with_values(self, values: Tensor | None) -> "DiskMatrix":
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), changed=values)
+        if values is not None:
+            twin.form, twin.shape = values.dtype, values.shape
+        return twin
 
     def load(self) -> Tensor:
         """A float matrix in memory, with no more than a slab besides."""
@@ -113,9 +124,7 @@ class DiskMatrix:
         return type(None), ()  # a pickle has the weights themselves
 
     def __deepcopy__(self, memo: dict[int, object]) -> "DiskMatrix":
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self), changed=copy.deepcopy(self.changed, memo))
-        return twin
+        return self.with_values(copy.deepcopy(self.changed, memo))
 
 
 def chain(matrices: Sequence[DiskMatrix]) -> None:
@@ -130,7 +139,13 @@ def disk_linear(ops: Ops, x: Tensor, matrix: DiskMatrix, weight: Tensor | None =
     if needs_gradients(x, weight):
         return _DiskLinear.apply(x, weight, ops, matrix)
     with matrix.ring.reader.turn() as in_a_pass:
-        return torch.cat([ops.linear(x, slab) for slab in matrix.slabs(read_on=in_a_pass)], dim=-1)
+        result, top = None, 0
+        for slab in matrix.slabs(read_on=in_a_pass):
+            part = ops.linear(x, slab)
+            result = part.new_empty(*x.shape[:-1], matrix.shape[0]) if result is None else result
+            result[..., top : (top := top + part.shape[-1])] = part
+    assert result is not None
+    return result
 
 
 class _DiskLinear(torch.autograd.Function):
@@ -143,16 +158,17 @@ class _DiskLinear(torch.autograd.Function):
         return disk_linear(ops, x, matrix)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, _ = ctx.saved_tensors
+        x, weight = ctx.saved_tensors
         grad_x, grad_weight, top = None, None, 0
         with ctx.matrix.ring.reader.turn():
-            for slab in ctx.matrix.slabs() if ctx.needs_input_grad[0] else ():
+            # A graph for second derivatives would keep slabs, whose memory is used again.
+            slabs = [weight] if weight is not None and torch.is_grad_enabled() else ctx.matrix.slabs()
+            for slab in slabs if ctx.needs_input_grad[0] else ():
                 part = grad[..., top : (top := top + slab.shape[0])]
                 is_packed = isinstance(slab, PackedMatrix)
                 term = input_gradient(part.float(), slab) if is_packed else ctx.ops.float_linear(part, slab.T)
-                grad_x = term if grad_x is None else grad_x.add_(term)
+                grad_x = term if grad_x is None else grad_x + term
         if x is not None:
             grad_weight = ctx.ops.linear(
                 grad.reshape(-1, grad.shape[-1]).T, x.reshape(-1, x.shape[-1]).T.to(grad.dtype)

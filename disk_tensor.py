@@ -44,18 +44,22 @@ class DiskTensor(Tensor):
 
     def on_meta(self) -> Tensor:
         form: Any = self.matrix.form
-        return self.view_of(torch.empty(self.matrix.entries[0].shape, dtype=form, device="meta"))
+        return self.view_of(torch.empty(self.matrix.shape, dtype=form, device="meta"))
 
     def is_whole(self) -> bool:
-        return self.shape == self.matrix.entries[0].shape and self.is_contiguous() and self.dtype == self.matrix.form
+        return self.shape == self.matrix.shape and self.is_contiguous() and self.dtype == self.matrix.form
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs, first = kwargs or {}, args[0]
+        # Under inference_mode, ops such as `to` arrive whole, and claim to be views whether or not they copy.
+        if torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), "CompositeImplicitAutograd"):
+            return func.decompose(*args, **kwargs)
         if isinstance(first, cls):
             if func.is_view:
                 views = func(first.on_meta(), *args[1:], **kwargs)
-                return tree_map_only(Tensor, lambda view: cls(first.matrix, view), views)
+                with torch.inference_mode(first.is_inference()):
+                    return tree_map_only(Tensor, lambda view: cls(first.matrix, view), views)
             if func is aten._to_copy.default and kwargs.get("device") == torch.device("meta"):
                 return func(first.on_meta(), **kwargs)
             if func is aten.embedding.default and first.is_whole() and first.matrix.changed is None:
@@ -76,12 +80,17 @@ class DiskTensor(Tensor):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        if isinstance(value, DiskTensor) and value.is_whole() and value.matrix is self.matrix:
+        if isinstance(value, DiskTensor) and value.is_whole():
+            matrix = value.matrix
+        elif value.is_cpu:
+            matrix = self.matrix.with_values(in_memory(value).detach().contiguous())
+        else:
+            grad, self.grad = self.grad, None
+            torch.utils.swap_tensors(self, nn.Parameter(value.detach(), self.requires_grad))
+            self.grad = None if grad is None else grad.to(value)
             return
-        if (value.shape, value.dtype, value.device) == (self.shape, self.dtype, self.device):
-            self.data.copy_(value.detach())
-        else:  # no longer the file's matrix, so it becomes an ordinary parameter
-            torch.utils.swap_tensors(self, nn.Parameter(in_memory(value).detach(), self.requires_grad))
+        Tensor.data.__set__(self, DiskTensor(matrix, torch.empty(value.shape, dtype=value.dtype, device="meta")))  # type: ignore[attr-defined]
+        self.matrix = matrix
 
     def data_ptr(self) -> int:
         return self.hold().data_ptr()

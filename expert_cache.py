@@ -5,9 +5,10 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from .direct_reads import Block, Extent, Ring, Shard, Slot, Stream
+from .direct_reads import Shard
 from .expert_policy import LayerShares
 from .formats import MXFP4, MatrixBank, PackedMatrix
+from .slots import Block, Extent, Ring, Slot, Stream
 
 
 class ExpertCache:

@@ -67,7 +67,9 @@ class KimiK3GenerationMixin(GenerationMixin):
         match_rows(cache, generation_config, len(prompt))
         if (generation_config.num_beams or 1) == 1:  # each step of a search copies all that is reserved
             reserve(cache, generation_config.max_length - input_ids.shape[1])
-        size = generation_config.prefill_chunk_size or self.base_model.placement.chunk_size(len(prompt), new, total)
+        records = generation_config.output_hidden_states or generation_config.output_attentions  # of the whole prompt
+        fitting = new if records else self.base_model.placement.chunk_size(len(prompt), new, total)
+        size = generation_config.prefill_chunk_size or fitting
         positions = model_kwargs.get("position_ids")
         for start in range(-new, 0, size):
             span = slice(start, start + size if start + size < 0 else None)

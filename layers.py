@@ -22,7 +22,7 @@ class OpsModule(nn.Module):
 
 class Linear(OpsModule, nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
-        if isinstance(weight := self.weight, DiskTensor):
+        if isinstance(weight := self.weight, DiskTensor) and weight.is_whole():
             product = disk_linear(self.ops, x, weight.matrix, weight)
         else:
             product = self.ops.linear(x, weight)

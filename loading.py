@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from .budget import Kind, Part, Plan
 from .checkpoint import DTYPES, Entry, read_headers
-from .direct_reads import Reader, Ring, Shard
-from .disk_matrix import DiskMatrix, chain, slot_size
+from .direct_reads import Reader, Shard
+from .disk_matrix import DiskMatrix, chain
 from .disk_tensor import DiskTensor
 from .expert_cache import DiskExperts, ExpertCache
 from .expert_store import PackedExperts
@@ -25,6 +25,7 @@ from .matching import Claims, Entries, match
 from .memory_request import MemoryRequest
 from .placement import Placement
 from .planning import entries_of, plan_model
+from .slots import Ring
 
 
 @dataclass
@@ -109,8 +110,7 @@ def open_floats(model: Any, entries: Entries, shards: Shards) -> dict[str, Tenso
         stored, dtype = DTYPES[entry.dtype], wanted[name].dtype
         needs_copy = dtype.is_floating_point and (dtype != stored or entry.start % stored.itemsize)
         if needs_copy and entry.nbytes >= SMALLEST_PRIVATE_MAP:
-            ring = Ring(reader, 2, slot_size([entry]))
-            tensors[name] = DiskMatrix([entry], [shards[entry.path]], dtype, ring).load()
+            tensors[name] = DiskMatrix([entry], [shards[entry.path]], dtype, Ring(reader, 0, 0)).load()
     tensors |= shards.mappings.writable({name: entry for name, entry in entries.items() if name not in tensors})
     for name, module in model.named_modules():
         if isinstance(module, KimiDeltaAttention):

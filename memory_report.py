@@ -10,11 +10,12 @@ from typing import Any
 from torch import nn
 
 from .budget import size
-from .direct_reads import Block, Reader, Ring, Stream, room_for
+from .direct_reads import Reader
 from .disk_matrix import DiskMatrix
 from .disk_tensor import DiskTensor
 from .expert_store import PackedExperts
 from .layers import PackedLinear, matrix_of
+from .slots import Block, Ring, Stream, room_for
 
 PROBE_BYTES, PROBE_SECONDS = 1 << 30, 1.0
 

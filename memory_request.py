@@ -1,16 +1,17 @@
 """What `device_map` and `max_memory` ask for."""
 
 import dataclasses
+import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
-from accelerate.utils import convert_file_size_to_int
 
 from .matching import bare
 
 AUTOMATIC = ("auto", "balanced", "balanced_low_0", "sequential")
 HOST = ("cpu", "disk")
+SIZE = re.compile(r"(\d+(?:\.\d*)?) ?(?:([KMGT])(I)?)?B?")
 
 
 def module_prefix(name: str) -> str:
@@ -42,6 +43,8 @@ class MemoryRequest:
         options = options | {
             key: dict(x) for key in ("device_map", "max_memory") if isinstance(x := options.get(key), Mapping)
         }
+        if self.limit is not None:
+            options["max_memory"]["cpu"] = self.limit
         if options.get("device_map") in AUTOMATIC and not torch.accelerator.is_available():
             options["device_map"] = "cpu"  # it would see neither the experts nor the container's limit
         elif options.get("device_map") == "disk":
@@ -75,7 +78,7 @@ def parse_place(given: Any) -> str:
 
 
 def parse_size(given: Any) -> int:
-    try:
-        return convert_file_size_to_int(given.strip() if isinstance(given, str) else int(given))
-    except (ValueError, TypeError, OverflowError):
-        raise ValueError(f'max_memory is {given!r}, and must be a number of bytes or a size such as "64GB"') from None
+    """As accelerate reads a size, but also in terabytes, and never in bits."""
+    if not (match := SIZE.fullmatch(str(given).strip().upper())):
+        raise ValueError(f'max_memory is {given!r}, and must be a number of bytes or a size such as "64GB"')
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** " KMGT".index(match[2] or " "))

@@ -125,7 +125,8 @@ class KimiK3Model(KimiK3PreTrainedModel):
         self.placement.check_files()
         running = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
         cache = past_key_values if cache is None else cache
-        step = self.plan(running, attention_mask, position_ids, kwargs.get("cu_seq_lens_q"), cache, use_cache)
+        boundaries = kwargs.get("cu_seq_lens_q")
+        step = self.plan(running, attention_mask, position_ids, boundaries, cache, use_cache, positions_needed)
         records: dict[str, list[Tensor]] = {
             name: []
             for name in RECORDS
@@ -181,6 +182,7 @@ class KimiK3Model(KimiK3PreTrainedModel):
         boundaries: Tensor | None,
         cache: Cache | None,
         use_cache: bool | None,
+        kept: int,
     ) -> Step:
         if embeds.ndim != 3 or not embeds.numel():
             raise ValueError(f"The input must be a batch of one or more tokens, not of shape {list(embeds.shape[:-1])}")
@@ -192,7 +194,7 @@ class KimiK3Model(KimiK3PreTrainedModel):
                 raise ValueError("A cache cannot be used with packed sequences or with gradient checkpointing")
         elif cache is None and (self.config.use_cache and not self.training if use_cache is None else use_cache):
             cache = KimiK3Cache(self.config)
-        self.placement.make_room(len(embeds), embeds.shape[1], seen, torch.is_grad_enabled(), recomputes)
+        self.placement.make_room(len(embeds), embeds.shape[1], seen, kept or embeds.shape[1], recomputes)
         return Step(sequences, cache)
 
 

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from .budget import LEAST_CHUNK, Plan, Work
 from .direct_reads import Reader
 from .expert_cache import ExpertCache
@@ -40,11 +42,13 @@ class Placement:
             return self.plan.spare
         return self.plan.spare + self.work.of_pass(1, LEAST_CHUNK, LEAST_CHUNK) - needed(self.work)
 
-    def make_room(self, rows: int, tokens: int, seen: int, has_gradients: bool, is_recomputed: bool) -> None:
+    def make_room(self, rows: int, tokens: int, seen: int, logits: int, is_recomputed: bool) -> None:
         def needed(work: Work) -> int:
-            kept = work.of_training(rows, tokens, is_recomputed) if has_gradients else 0
+            kept = work.of_training(rows, tokens, is_recomputed) if torch.is_grad_enabled() else 0
             # The allocator may hold on to what the last prompt took, so a step is never counted as less.
-            return max(work.of_pass(1, LEAST_CHUNK, LEAST_CHUNK), kept + work.of_pass(rows, tokens, seen + tokens))
+            return max(
+                work.of_pass(1, LEAST_CHUNK, LEAST_CHUNK), kept + work.of_pass(rows, tokens, seen + tokens, logits)
+            )
 
         if self.cache is not None:
             self.cache.resize(self.room_beside(needed))

@@ -8,15 +8,15 @@ import numpy as np
 import torch
 from torch import nn
 
-from .budget import RING_SLOTS, Kind, Part, Plan, Work, least_budget, plan_memory, size
+from .budget import AMPLE_CHUNK, RING_SLOTS, Kind, Part, Plan, Work, least_budget, plan_memory, size
 from .checkpoint import Entry
-from .direct_reads import room_for
 from .disk_matrix import slot_size
 from .expert_store import PackedExperts
 from .free_memory import free_memory
 from .layers import PackedLinear
 from .matching import Claims
 from .memory_request import MemoryRequest
+from .slots import room_for
 
 USABLE_SHARE = 0.95  # of the free memory: a system that has to page is many times slower
 MOVABLE = (nn.Linear, PackedLinear, nn.Embedding)
@@ -83,21 +83,21 @@ def plan_model(
     work = Work(model.config.get_text_config(), dtype.itemsize)
     reserve = work.least(sum(entry.nbytes for entry in stored.values()), len(stored))
     fixed = reserve + (0 if request.has_accelerator else fixed_bytes(model, claims, {part.name for part in parts}))
-    budget = choose_budget(parts, fixed, request.limit)
+    budget = choose_budget(parts, fixed, request.limit, AMPLE_CHUNK * work.per_token)
     return plan_memory(parts, fixed, budget, work.room(budget) if reserve else 0), work if reserve else None
 
 
-def choose_budget(parts: list[Part], fixed: int, limit: int | None) -> int:
+def choose_budget(parts: list[Part], fixed: int, limit: int | None, work_room: int) -> int:
     free, least = int(free_memory() * USABLE_SHARE), least_budget(parts, fixed)
     has_choices = any(part.place == "cpu" for part in parts)
     if limit is not None and limit < least:
         remark = ', with all that device_map puts on "cpu"' if has_choices else ""
         raise ValueError(
             f"max_memory is {size(limit)}, and this model needs at least {least:,} bytes{remark}. "
-            f'Use max_memory={{"cpu": "{rounded_up(least)}"}} or more'
+            f"Give it {rounded_up(least)} or more"
         )
     if has_choices:  # what the user put on "cpu" is mapped, and the system pages it if need be
-        free = max(free, least_budget(parts, fixed, RING_SLOTS))
+        free = max(free, least_budget(parts, fixed, RING_SLOTS) + work_room)
     if free < least:
         raise ValueError(
             f"This machine or container has {size(free)} of memory to spare, "

@@ -15,7 +15,7 @@ import pytest
 import torch
 from helpers import experts_on_disk, least_budget, load, logits, open_files, random_ids
 
-from kimi_k3 import direct_reads, mappings
+from kimi_k3 import direct_reads, mappings, slots
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses /proc, signals and fork")
 SHARD, IDS = "model-00004-of-000011.safetensors", random_ids(1, 10)
@@ -147,12 +147,10 @@ def test_a_slow_drive_does_not_hold_up_another(copied):
     slow, fast = (direct_reads.Shard(str(path), mappings.Mappings()) for path in sorted(copied.glob("model-*"))[:2])
     release, reader = threading.Event(), direct_reads.Reader()
     slow.drive, slow.read_some = -1, lambda target, _: release.wait(30) and len(target)
-    blocks = [[direct_reads.Extent(shard, 0, 8)] for shard in [slow] * 2 * direct_reads.READS_PER_DRIVE + [fast]]
+    blocks = [[slots.Extent(shard, 0, 8)] for shard in [slow] * 2 * direct_reads.READS_PER_DRIVE + [fast]]
     with reader.turn():
-        slots = direct_reads.Stream(
-            direct_reads.Ring(reader, len(blocks), 8192), map(direct_reads.Block, blocks)
-        ).started
-        slots[-1].wait()
-        assert not slots[0].is_ready()
+        started = slots.Stream(slots.Ring(reader, len(blocks), 8192), map(slots.Block, blocks)).started
+        started[-1].wait()
+        assert not started[0].is_ready()
         release.set()
-    assert bytes(slots[-1].part(0)) == (copied / fast.path).read_bytes()[:8]
+    assert bytes(started[-1].part(0)) == (copied / fast.path).read_bytes()[:8]

@@ -38,11 +38,14 @@ def held(model):
         lambda w: w.data.double().clone(),
         lambda w: torch.nn.functional.embedding(torch.tensor([[3, 0, 3]]), w),
         lambda w: torch.nn.functional.embedding(torch.tensor([1]), w.T),
-        lambda w: torch.autograd.grad((w[1:] ** 2).sum(), w)[0],
+        lambda w: w.half(),
+        lambda w: w.T.contiguous()[1].to(torch.float64),
     ],
 )
 def test_reading_keeps_it_on_disk(pair, read):
-    assert torch.equal(*(read(model.get_parameter(NAME)) for model in pair))
+    for mode in torch.enable_grad, torch.inference_mode:
+        with mode():
+            assert torch.equal(*(read(model.get_parameter(NAME)) for model in pair))
     assert not held(pair[0])
 
 
@@ -74,7 +77,35 @@ def test_no_write_is_lost(checkpoint, write, dtype):
 
 def test_moving_and_casting(pair):
     assert not held(pair[0].to("cpu").float()) and isinstance(pair[0].get_parameter(NAME), DiskTensor)
+    outputs = [model(IDS, labels=IDS) for model in pair]
+    for output in outputs:
+        output.loss.backward(retain_graph=True)
     assert_equal(*(logits(model.double(), IDS) for model in pair))
+    assert_equal(*(model.get_parameter(NAME).grad for model in pair))
+    with torch.inference_mode():
+        assert_equal(*(model.float()(IDS).logits for model in pair))
+
+
+def test_swapping_data_and_weights(pair):
+    for model in pair:
+        q, k = model.get_parameter(NAME), model.get_parameter(NAME.replace("q_proj", "k_proj"))
+        old, q.data = q.data, torch.zeros(q.shape)
+        q.data, k.data = k.data, old
+        model.get_output_embeddings().weight = model.get_input_embeddings().weight
+    assert_equal(*(logits(model, IDS) for model in pair))
+    for head in (model.get_output_embeddings() for model in pair):
+        head.weight = torch.nn.Parameter(head.weight[100:200])
+    assert_equal(*(logits(model, IDS) for model in pair))
+    assert not held(pair[0])
+
+
+def test_second_derivatives(pair):
+    def curvature(model):
+        norm = model.base_model.norm.weight
+        (slope,) = torch.autograd.grad(model(IDS, labels=IDS).loss, norm, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), norm)[0]
+
+    assert_equal(*map(curvature, pair))
 
 
 def test_an_id_out_of_range_is_an_error(pair):
@@ -84,7 +115,8 @@ def test_an_id_out_of_range_is_an_error(pair):
 
 def test_saving_over_the_source(copied, checkpoint):
     model = load(copied, "auto", device_map="disk")
-    model.save_pretrained(copied, max_shard_size="100KB")
+    with torch.inference_mode():
+        model.save_pretrained(copied, max_shard_size="100KB")
     want = stored(checkpoint())
     assert all(torch.equal(x, want.pop(name)) for name, x in stored(copied).items()) and not want and not held(model)
     assert torch.equal(logits(model, IDS), logits(load(checkpoint(), "auto"), IDS))

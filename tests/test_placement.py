@@ -25,8 +25,18 @@ from helpers import (
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kimi_k3 import KimiK3ForCausalLM, KimiK3Model, budget, direct_reads, disk_matrix, expert_store, loading, planning
+from kimi_k3 import (
+    KimiK3ForCausalLM,
+    KimiK3Model,
+    budget,
+    disk_matrix,
+    expert_store,
+    loading,
+    planning,
+    slots,
+)
 from kimi_k3.cli.main import main
+from kimi_k3.memory_request import parse_size
 
 MOE_LAYERS = range(1, 9)
 EXPERT_BYTES = 9792
@@ -37,7 +47,7 @@ def small_reads():
     """So that tiny matrices have several slabs, and tiny experts several pieces."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(disk_matrix, "SLAB_BYTES", 20_000)
-        patch.setattr(direct_reads, "PIECE", 8192)
+        patch.setattr(slots, "PIECE", 8192)
         patch.setattr(loading, "SMALLEST_PRIVATE_MAP", 30_000)
         yield
 
@@ -101,8 +111,8 @@ def test_any_budget_gives_the_resident_logits_and_gradients(layouts, layout, dat
     for turn in range(3):
         ids = random_ids(draw(st.integers(1, 2)), draw(st.sampled_from([1, 2, 5, 30])), seed=seed + turn)
         assert_equal(logits(model, ids), logits(resident, ids))
-    if reentrant := draw(st.sampled_from([None, False])) is not None:
-        model.train().gradient_checkpointing_enable({"use_reentrant": not reentrant})
+    if draw(st.booleans()):
+        model.train().gradient_checkpointing_enable()
     ids = random_ids(2, 9, seed=seed)
     found, wanted = (gradients(x, x(ids, labels=ids).loss) for x in (model, resident))
     assert found.keys() == wanted.keys()
@@ -128,7 +138,7 @@ def test_the_least_budget_has_one_slot_and_a_byte_less_is_refused(checkpoint):
     least, ids = least_budget(checkpoint()), random_ids(1, 12)
     with pytest.raises(ValueError, match=f"{least:,} bytes") as refusal:
         load(checkpoint(), max_memory={"cpu": least - 1})
-    load(checkpoint(), max_memory={"cpu": re.search(r'"(\d+KB)"', str(refusal.value))[1]})
+    load(checkpoint(), max_memory={"cpu": re.search(r"(\d+KB)", str(refusal.value))[1]})
     model = load(checkpoint(), max_memory={"cpu": least}, device_map="auto")
     cache = model.base_model.placement.cache
     assert len(cache.ring.slots) == 1 and cache.shares.capacity == 0
@@ -182,7 +192,7 @@ def test_each_class_takes_each_spelling_of_a_map(checkpoint, kind, prefix):
     [
         ({"max_memory": "8GB"}, "dictionary"),
         ({"max_memory": {"CPU": "8GB"}}, "'CPU'"),
-        ({"max_memory": {"cpu": "8G"}}, "'8G'"),
+        ({"max_memory": {"cpu": "8,5GB"}}, "'8,5GB'"),
         ({"max_memory": {"cpu": -1}}, "number of bytes"),
         ({"device_map": {"model.layers.9": "disk"}}, "layers.9"),
         ({"device_map": {"model.layers.1.block_sparse_moe.experts.3": "disk"}}, "together"),
@@ -222,7 +232,7 @@ def test_the_report_follows_a_run(checkpoint):
 
 def test_the_trunk_is_read_once_and_ahead(checkpoint):
     model = load(checkpoint(), device_map={"": "disk"} | {"model.embed_tokens": "cpu"})
-    model.base_model.placement.plan.spare, loads, original = 0, [], direct_reads.Slot.load
+    model.base_model.placement.plan.spare, loads, original = 0, [], slots.Slot.load
 
     def load_slot(slot, extents, reader):
         if not (found := original(slot, extents, reader)):
@@ -236,7 +246,7 @@ def test_the_trunk_is_read_once_and_ahead(checkpoint):
     for layer in model.base_model.layers[:-1]:
         layer.register_forward_hook(check_next_layer_has_begun)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(direct_reads.Slot, "load", load_slot)
+        patch.setattr(slots.Slot, "load", load_slot)
         logits(model, random_ids(1, 3))
     assert len(loads) == len(set(loads))
 
@@ -253,6 +263,20 @@ def test_a_long_prompt_takes_the_caches_memory_and_then_goes_in_chunks(checkpoin
         assert torch.equal(greedy(model, random_ids(1, tokens), 2), greedy(resident, random_ids(1, tokens), 2))
     assert [length for length, _ in lengths] == [512, 1, 600, 1, 500, 500, 500, 1]
     assert lengths[0][1] == lengths[3][1] == full > lengths[2][1]
+
+
+def test_a_prompts_records_are_not_cut_by_the_budget(checkpoint, monkeypatch):
+    monkeypatch.setattr(budget, "RUNTIME", 0)
+    model = load(checkpoint(), max_memory={"cpu": least_budget(checkpoint())})
+    output = greedy(model, random_ids(1, 600), 1, output_hidden_states=True, return_dict_in_generate=True)
+    assert output.hidden_states[0][0].shape[1] == 600
+
+
+@pytest.mark.parametrize(
+    ("text", "count"), [("4000000", 4e6), (4e6, 4e6), ("64mb", 64e6), (" 1.5 TB", 1.5e12), ("2GiB", 2**31), ("8G", 8e9)]
+)
+def test_sizes_as_people_type_them(text, count):
+    assert parse_size(text) == count
 
 
 def test_copies_and_changed_experts(checkpoint):
