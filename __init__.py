@@ -10,6 +10,8 @@ _HOMES = {
     "KimiK3ForCausalLM": "modeling_kimi_k3",
     "KimiK3ForConditionalGeneration": "modeling_kimi_k3",
     "KimiK3Model": "modeling_kimi_k3",
+    "QuantileBalancing": "balancing",
+    "read_chats": "chat_data",
     "TikTokenTokenizer": "tokenization_kimi",
 }
 __all__ = list(_HOMES)

@@ -9,6 +9,7 @@ from .kernels/cpu_compile import *
 from .kernels/cpu_digits import *
 from .kernels/cpu_formats import *
 from .kernels/cpu_kda import *
+from .kernels/cpu_kda_backward import *
 from .kernels/cpu_latents import *
 from .kernels/cpu_launch import *
 from .kernels/cpu_math import *
@@ -16,10 +17,12 @@ from .kernels/cpu_matmul import *
 from .kernels/cpu_ops import *
 from .kernels/cpu_routing import *
 from .kernels/cpu_rows import *
+from .kernels/cpu_rows_backward import *
 from .kernels/cpu_runtime import *
 from .kernels/cpu_softmax import *
 from .kernels/cpu_tape import *
 from .kernels/cpu_tiles import *
+from .kernels/cpu_transposed import *
 from .kernels/cpu_vectors import *
 """
 

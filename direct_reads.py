@@ -1,5 +1,6 @@
 """Reading shards on threads, past the page cache."""
 
+import _thread
 import contextlib
 import copy
 import functools
@@ -92,26 +93,29 @@ class Read:
 class DriveQueue:
     def __init__(self) -> None:
         self.reads: SimpleQueue[Read | None] = SimpleQueue()
-        self.threads: list[threading.Thread] = []
+        self.threads: list[_thread.LockType] = []  # each is held until its thread ends
         self.is_stopped = False
 
-    def serve(self) -> None:
+    def serve(self, running: _thread.LockType) -> None:
         while (read := self.reads.get()) is not None:
             read.run()
         self.reads.put(None)
+        running.release()
 
     def submit(self, work: Callable[[], None]) -> Read:
         if len(self.threads) < READS_PER_DRIVE:
-            (thread := threading.Thread(target=self.serve, name="kimi-k3-reader", daemon=True)).start()
-            self.threads.append(thread)
+            (running := threading.Lock()).acquire()
+            _thread.start_new_thread(self.serve, (running,))  # Ctrl-C can strand a `Thread` while it starts
+            self.threads.append(running)
         self.reads.put(read := Read(work, self))
         return read
 
     def stop(self) -> None:
         self.is_stopped = True
         self.reads.put(None)
-        for thread in self.threads:
-            thread.join()
+        for running in self.threads:
+            with running:
+                pass
 
 
 class Reader:

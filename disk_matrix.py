@@ -12,7 +12,8 @@ from torch import Tensor
 from .checkpoint import DTYPES, Entry
 from .direct_reads import Shard
 from .formats import Format, PackedMatrix
-from .ops import Ops, input_gradient, needs_gradients
+from .gradients import weight_gradient
+from .ops import Ops, needs_gradients
 from .slots import Block, Extent, Ring, Slot, Stream, room_for
 
 SLAB_BYTES = 32 << 20
@@ -35,6 +36,8 @@ def slot_size(entries: Sequence[Entry]) -> int:
 
 class DiskMatrix:
     """`form` is a packed format, or the dtype that a float matrix is used in."""
+
+    device = torch.device("cpu")
 
     def __init__(
         self, entries: Sequence[Entry], shards: Sequence[Shard], form: Format | torch.dtype, ring: Ring, kept: int = 0
@@ -75,13 +78,15 @@ class DiskMatrix:
             yield self.rows_in(*stream.take())
         stream.give_back()
 
-    def whole(self) -> Tensor:
-        """A float matrix, in memory or mapped copy-on-write."""
+    def rows(self, start: int, end: int) -> Tensor:
+        """Of a float matrix, mapped copy-on-write where they need no conversion."""
         if self.changed is not None:
-            return self.changed
-        (entry,), (shard,) = self.entries, self.shards
-        view = shard.mappings.map(shard.handle, entry, mmap.ACCESS_COPY)
-        return self.floats(torch.frombuffer(view, dtype=torch.uint8)).view(entry.shape)
+            return self.changed.view(-1, self.shape[-1])[start:end]
+        ((shard, first, size),) = self.extents(start, end - start)
+        view = shard.mappings.map(
+            shard.handle, self.entries[0]._replace(start=first, end=first + size), mmap.ACCESS_COPY
+        )
+        return self.floats(torch.frombuffer(view, dtype=torch.uint8))
 
     def hold(self) -> Tensor:
         if self.changed is None:
@@ -160,17 +165,12 @@ class _DiskLinear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        grad_x, grad_weight, top = None, None, 0
+        grad_x, top = None, 0
         with ctx.matrix.ring.reader.turn():
             # A graph for second derivatives would keep slabs, whose memory is used again.
             slabs = [weight] if weight is not None and torch.is_grad_enabled() else ctx.matrix.slabs()
             for slab in slabs if ctx.needs_input_grad[0] else ():
                 part = grad[..., top : (top := top + slab.shape[0])]
-                is_packed = isinstance(slab, PackedMatrix)
-                term = input_gradient(part.float(), slab) if is_packed else ctx.ops.float_linear(part, slab.T)
+                term = ctx.ops.transposed_linear(part, slab).to(torch.promote_types(grad.dtype, torch.float32))
                 grad_x = term if grad_x is None else grad_x + term
-        if x is not None:
-            grad_weight = ctx.ops.linear(
-                grad.reshape(-1, grad.shape[-1]).T, x.reshape(-1, x.shape[-1]).T.to(grad.dtype)
-            )
-        return grad_x, grad_weight, None, None
+        return grad_x, None if x is None else weight_gradient(ctx.ops, grad, x), None, None

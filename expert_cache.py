@@ -1,14 +1,17 @@
 """MXFP4 experts that lie on disk: reading those that a layer needs, and keeping some."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from .direct_reads import Shard
 from .expert_policy import LayerShares
-from .formats import MXFP4, MatrixBank, PackedMatrix
+from .formats import MatrixBank
 from .slots import Block, Extent, Ring, Slot, Stream
+from .waves import Wave, wave_length
 
 
 class ExpertCache:
@@ -33,8 +36,8 @@ class DiskExperts:
     def __init__(
         self, cache: ExpertCache, layer: int, banks: Mapping[str, MatrixBank], shards: Mapping[str, Sequence[Shard]]
     ) -> None:
-        self.cache, self.layer, self.banks, self.files = cache, layer, dict(banks), list(shards.values())
-        self.sizes = [[part.nbytes for part in bank[0][1:]] for bank in banks.values()]
+        self.cache, self.layer, self.banks, self.files = cache, layer, dict(banks), shards
+        self.sizes = {name: [part.nbytes for part in bank[0][1:]] for name, bank in banks.items()}
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return type(None), ()  # a pickle has the banks' bytes
@@ -42,47 +45,56 @@ class DiskExperts:
     def __deepcopy__(self, memo: dict[int, object]) -> "DiskExperts":
         return self
 
-    def extents(self, expert: int) -> list[Extent]:
+    def extents(self, expert: int, matrices: Iterable[str] | None = None) -> list[Extent]:
         """The codes and the scales of each matrix in turn."""
         return [
-            Extent(files[buffer], start, size)
-            for bank, files, sizes in zip(self.banks.values(), self.files, self.sizes, strict=True)
-            for (buffer, start), size in zip(bank.places[expert].tolist(), sizes, strict=True)
+            Extent(self.files[name][buffer], start, size)
+            for name in matrices or self.banks
+            for (buffer, start), size in zip(self.banks[name].places[expert].tolist(), self.sizes[name], strict=True)
         ]
 
-    def stream(self, experts: Sequence[int], newest_first: Sequence[int] = ()) -> Stream:
-        homes = self.cache.shares.visit(self.layer, newest_first)
-        return Stream(self.cache.ring, [Block(self.extents(expert), homes.get(expert)) for expert in experts])
+    def keep(self, newest_first: Sequence[int]) -> None:
+        self.cache.shares.visit(self.layer, newest_first)
 
-    def banks_in(self, slots: Sequence[Slot], experts: Sequence[int]) -> dict[str, MatrixBank]:
-        """Banks of just these experts, in this order."""
-        places = np.empty((len(slots), len(self.banks), 2, 2), dtype=np.int64)
-        places[..., 0] = np.arange(len(slots)).reshape(-1, 1, 1)
-        places[..., 1] = np.reshape([slot.offsets for slot in slots], places.shape[:-1])
-        buffers = [slot.memory for slot in slots if slot.memory is not None]
-        return {
-            matrix: SlotBank(bank.shape, buffers, places[:, index], Rereader(self, matrix, experts))
-            for index, (matrix, bank) in enumerate(self.banks.items())
-        }
+    def stream(self, experts: Sequence[int], matrices: Sequence[str]) -> Stream:
+        """An expert that is kept is read whole, and of the others only these matrices."""
+        homes = self.cache.shares.kept[self.layer]
+        blocks = (Block(self.extents(x, None if x in homes else matrices), homes.get(x)) for x in experts)
+        return Stream(self.cache.ring, blocks)
+
+    def bank_in(self, slots: Sequence[Slot], matrix: str) -> MatrixBank:
+        """Of just these slots' experts, in their order."""
+        first = 2 * list(self.banks).index(matrix)
+        offsets = [slot.offsets[first : first + 2] if len(slot.offsets) > 2 else slot.offsets for slot in slots]
+        places = np.array([[(index, at) for at in pair] for index, pair in enumerate(offsets)], dtype=np.int64)
+        return MatrixBank(self.banks[matrix].shape, [x.memory for x in slots if x.memory is not None], places)
+
+    def arrivals(self, ids: Tensor, matrices: Sequence[str], most_rows: int) -> Iterator[Wave]:
+        """Reading starts at once. Experts come in order, whatever is cached, so the sums are a resident layer's."""
+        distinct, counts = ids.unique_consecutive(return_counts=True)
+        stream, bounds = self.stream(distinct.tolist(), matrices), [0, *counts.cumsum(0).tolist()]
+        ranks = torch.arange(len(distinct), device=ids.device).repeat_interleave(counts)
+
+        def waves() -> Iterator[Wave]:
+            first = 0
+            while first < len(distinct):
+                slots = stream.take(wave_length(bounds, bounds[first], most_rows))
+                span = slice(bounds[first], bounds[first + len(slots)])
+                yield Wave(span, ranks[span] - first, {matrix: self.bank_in(slots, matrix) for matrix in matrices})
+                first += len(slots)
+            if "w1" in matrices:
+                self.cache.count(len(distinct), stream.found)
+
+        return waves()
 
 
-class Rereader:
-    """Gives the backward pass the matrices of a wave, whose slots have since been used for others."""
+class DiskBank:
+    """One matrix of a layer's experts, for a pass with gradients. Each product, forwards or backwards, reads it."""
 
-    def __init__(self, source: DiskExperts, matrix: str, experts: Sequence[int]) -> None:
-        self.source, self.matrix, self.experts = source, matrix, experts
+    def __init__(self, source: DiskExperts, matrix: str) -> None:
+        self.source, self.matrix = source, matrix
 
-    def __getitem__(self, index: int) -> PackedMatrix:
-        one = [self.experts[index]]
+    def apply(self, product: Callable[[MatrixBank, slice, Tensor], Tensor], ids: Tensor) -> Tensor:
         with self.source.cache.ring.reader.turn():
-            _, codes, scales = self.source.banks_in(self.source.stream(one).take(), one)[self.matrix][0]
-            return PackedMatrix(MXFP4, codes.clone(), scales.clone())
-
-
-class SlotBank(MatrixBank):
-    def __init__(self, shape: tuple[int, int], buffers: Sequence, places: np.ndarray, rereader: Rereader) -> None:
-        super().__init__(shape, buffers, places)
-        self.rereader = rereader
-
-    def for_backward(self) -> Rereader:
-        return self.rereader
+            waves = self.source.arrivals(ids, [self.matrix], len(ids))
+            return torch.cat([product(wave.banks[self.matrix], wave.span, wave.ids) for wave in waves])

@@ -1,73 +1,29 @@
 """A layer's routed experts, as trainable float modules or as frozen MXFP4 bytes."""
 
-import bisect
 import contextlib
-import itertools
 from collections import ChainMap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from .adapters import AdapterSite, HasSites
 from .configuration_kimi_k3 import KimiK3TextConfig
-from .expert_cache import DiskExperts
+from .expert_cache import DiskBank, DiskExperts
 from .formats import MXFP4, FloatBank, MatrixBank, PackedMatrix, Specs
 from .layers import OpsModule, changed_tensors, is_plain, matrix_of, projection
 from .ops_reference import runs
-
-# Input values that go through the experts together, which bounds the memory that a long prompt takes.
-WAVE_VALUES = 1 << 22
+from .waves import Wave, most_rows, resident_waves
 
 
-class Wave(NamedTuple):
-    """Some of the sorted choices, whose experts are in memory until the next wave."""
-
-    span: slice
-    ids: Tensor  # into the banks
-    banks: Mapping[str, MatrixBank]
-
-
-def resident_waves(ids: Tensor, width: int, banks: Mapping[str, MatrixBank]) -> Iterator[Wave]:
-    """Cut the sorted choices between experts. The ids are read only if one wave cannot take them all."""
-    start, rows = 0, WAVE_VALUES // width
-    counts = ids.unique_consecutive(return_counts=True)[1].tolist() if len(ids) > rows else [len(ids)]
-    ends = list(itertools.accumulate(counts))
-    while start < len(ids):
-        end = ends[bisect.bisect(ends, start) + wave_length(ends, start, rows) - 1]
-        yield Wave(slice(start, end), ids[start:end], banks)
-        start = end
-
-
-def wave_length(ends: Sequence[int], start: int, rows: int) -> int:
-    """How many experts from this choice on fit in so many rows, and at least one."""
-    return max(1, bisect.bisect(ends, start + rows) - bisect.bisect(ends, start))
-
-
-def disk_waves(source: DiskExperts, ids: Tensor, order: Tensor, weights: Tensor, width: int) -> Iterator[Wave]:
-    """Reading starts at once. Experts come in order, whatever is cached, so the sums are those of a resident layer."""
+def newest_first(ids: Tensor, order: Tensor, weights: Tensor) -> list[int]:
+    """The next token is likeliest to choose what the last ones chose, and of those what they gave most weight."""
     distinct, counts = ids.unique_consecutive(return_counts=True)
-    experts, ends, ranks = distinct.tolist(), counts.cumsum(0), torch.arange(len(distinct), device=ids.device)
-    # The next token is likeliest to choose what the last ones chose, and of those what they gave most weight.
-    latest = order[ends - 1]
+    latest = order[counts.cumsum(0) - 1]
     worth = latest // weights.shape[-1] + weights.detach().flatten()[latest].double().sigmoid()
-    stream = source.stream(experts, newest_first=distinct[worth.argsort(descending=True)].tolist())
-    positions, bounds = ranks.repeat_interleave(counts), [0, *ends.tolist()]
-
-    def waves() -> Iterator[Wave]:
-        first = 0
-        while first < len(experts):
-            # Gradient checkpointing needs the same waves twice, so with gradients they cannot depend on the disk.
-            slots = stream.take(
-                1 if torch.is_grad_enabled() else wave_length(bounds, bounds[first], WAVE_VALUES // width)
-            )
-            span = slice(bounds[first], bounds[last := first + len(slots)])
-            yield Wave(span, positions[span] - first, source.banks_in(slots, experts[first:last]))
-            first = last
-        source.cache.count(len(experts), stream.found)
-
-    return waves()
+    return distinct[worth.argsort(descending=True)].tolist()
 
 
 def matrix_shapes(config: KimiK3TextConfig) -> dict[str, tuple[int, int]]:
@@ -91,14 +47,17 @@ class FloatExperts(OpsModule, nn.ModuleList):
     def forward(self, matrix: str, x: Tensor, wave: Wave, sources: Tensor | None = None) -> Tensor:
         """The op `grouped_linear`, on the matrices "w1", "w2" or "w3"."""
         linears = [expert[matrix] for expert in self]  # type: ignore[index]
-        if self.ops.takes_kernel(x) and all(map(is_plain, linears)):
+        if len(wave.ids) and self.ops.takes_kernel(x) and all(map(is_plain, linears)):
             bank = FloatBank.of(list(map(matrix_of, linears)))
             if bank is not None and self.ops.takes_kernel(*bank.weights):
                 return self.ops.grouped_linear(x, bank, wave.ids, sources)
-        return torch.cat([linears[expert](rows) for expert, rows in runs(x, wave.ids, sources)])
+        groups = dict(runs(x, wave.ids, sources))
+        # DDP and FSDP need the same parameters to get gradients on every rank, so idle experts get zeros.
+        experts = range(len(linears)) if torch.is_grad_enabled() else groups
+        return torch.cat([linears[expert](groups.get(expert, x[:0])) for expert in experts])
 
 
-class PackedExperts(OpsModule):
+class PackedExperts(OpsModule, HasSites):
     """One module for all of a layer's experts: a full model has half a million of their tensors.
 
     They are neither parameters nor buffers, so no cast, move or optimizer reaches them. The state dict lists them
@@ -110,6 +69,8 @@ class PackedExperts(OpsModule):
         self.count, self.shapes = config.num_experts or 0, matrix_shapes(config)
         self.banks: dict[str, MatrixBank] = {}
         self.on_disk: DiskExperts | None = None  # reads the same bytes, which are then not touched in `banks`
+        for matrix, shape in self.shapes.items():
+            self.add_module(matrix, AdapterSite.of(shape, self.count))
 
     def pack(self, experts: FloatExperts) -> None:
         for matrix in self.shapes:
@@ -122,11 +83,17 @@ class PackedExperts(OpsModule):
             raise RuntimeError("These experts are MXFP4 and have no weights yet: load the model with from_pretrained")
         if self.on_disk is None:
             yield resident_waves(ids, width, self.banks)
-        else:
-            with self.on_disk.cache.ring.reader.turn():
-                yield disk_waves(self.on_disk, ids, order, weights, width)
+            return
+        with self.on_disk.cache.ring.reader.turn():
+            self.on_disk.keep(newest_first(ids, order, weights))
+            if torch.is_grad_enabled():
+                yield resident_waves(ids, width, {matrix: DiskBank(self.on_disk, matrix) for matrix in self.banks})
+            else:
+                yield self.on_disk.arrivals(ids, list(self.banks), most_rows(width))
 
     def forward(self, matrix: str, x: Tensor, wave: Wave, sources: Tensor | None = None) -> Tensor:
+        if not len(wave.ids):
+            return x[:0, :1].expand(-1, self.shapes[matrix][0])
         return self.ops.grouped_linear(x, wave.banks[matrix], wave.ids, sources)
 
     def tensor_specs(self, prefix: str, matrix: str) -> Specs:
@@ -135,7 +102,7 @@ class PackedExperts(OpsModule):
         return {f"{prefix}{expert}.{matrix}.{part}": spec for expert in range(self.count) for part, spec in parts}
 
     def extra_repr(self) -> str:
-        return f"{self.count} x MXFP4 {self.shapes}"
+        return f"{self.count} x MXFP4, for LoRA on w1, w2 and w3"
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         for matrix, bank in self.banks.items():
@@ -146,6 +113,8 @@ class PackedExperts(OpsModule):
         held: dict[str, Tensor] = {}
         self._save_to_state_dict(held, prefix, False)
         specs = {matrix: self.tensor_specs(prefix, matrix) for matrix in self.shapes}
+        sites = tuple(f"{prefix}{matrix}." for matrix in self.shapes)
+        state_dict = {name: x for name, x in state_dict.items() if not name.startswith(sites)}
         changed = changed_tensors(state_dict, prefix, ChainMap(*specs.values()), held, *report)
         held |= changed
         for matrix, names in specs.items():

@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -192,9 +192,9 @@ class MatrixBank:
         views = (self.buffers[buffer][at:][: shape[0] * shape[1]].view(shape) for (buffer, at), (_, shape) in parts)
         return PackedMatrix(MXFP4, *views)
 
-    def for_backward(self) -> Any:
-        """What gives the same matrices by their indices, at any later time."""
-        return self
+    def apply(self, product: Callable[["MatrixBank", slice, Tensor], Tensor], ids: Tensor) -> Tensor:
+        """The rows of `product(bank, span of the ids, ids into that bank)`. A bank on disk calls it several times."""
+        return product(self, slice(None), ids)
 
     def __deepcopy__(self, memo: dict[int, object]) -> "MatrixBank":
         return self  # as for a PackedMatrix

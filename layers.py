@@ -12,6 +12,9 @@ from .disk_tensor import DiskTensor
 from .formats import Format, PackedMatrix, Specs, as_bytes
 from .ops import Ops
 from .ops_reference import blend
+from .virtual_tensor import VirtualTensor
+
+NO_MERGE = "Use model.merge_adapters(), which checks what rounding would do to it"
 
 
 class OpsModule(nn.Module):
@@ -29,11 +32,30 @@ class Linear(OpsModule, nn.Linear):
         return product if self.bias is None else product + self.bias
 
 
+class DecodedRows:
+    """The source of a `PackedLinear`'s `weight`."""
+
+    def __init__(self, linear: "PackedLinear") -> None:
+        self.linear, self.shape = linear, (linear.out_features, linear.in_features)
+        self.form, self.device = linear.anchor.dtype, linear.anchor.device
+
+    def rows(self, start: int, end: int) -> Tensor:
+        format, codes, scales = matrix_of(self.linear)
+        slabs = PackedMatrix(format, codes[start:end], scales[start:end]).slabs()
+        return torch.cat([slab.decode(self.device).to(self.form) for slab in slabs])
+
+    def hold(self) -> Tensor:
+        name = self.linear.format.name
+        raise ValueError(f"This weight is {name}, and cannot be written to. Is it for an adapter? {NO_MERGE}")
+
+
 class PackedLinear(OpsModule, nn.Linear):
-    """A frozen MXFP4, int8 or int4 projection. Its `weight` is empty, and only tells PEFT the device and the dtype.
+    """A frozen MXFP4, int8 or int4 projection. Its `weight` decodes the rows that are read, as TRL and DoRA need.
 
     The matrix is no buffer, since whatever writes to buffers would end the process on a read-only mapping.
     """
+
+    anchor: Tensor
 
     def __init__(self, in_features: int, out_features: int, format: Format, dtype: torch.dtype) -> None:
         nn.Module.__init__(self)
@@ -41,7 +63,16 @@ class PackedLinear(OpsModule, nn.Linear):
         self.matrix: PackedMatrix | None = None
         self.on_disk: DiskMatrix | None = None  # reads the same bytes, which are then not touched in `matrix`
         self.register_parameter("bias", None)
-        self.register_buffer("weight", torch.empty(0, dtype=dtype), persistent=False)
+        self.register_buffer("anchor", torch.empty(0, dtype=dtype), persistent=False)  # follows casts and moves
+
+    @property  # type: ignore[override]
+    def weight(self) -> Tensor:
+        return VirtualTensor(DecodedRows(self))
+
+    @weight.setter
+    def weight(self, value: Tensor) -> None:
+        if getattr(getattr(value, "matrix", None), "linear", None) is not self:  # PEFT sets it to itself
+            DecodedRows(self).hold()
 
     def forward(self, x: Tensor) -> Tensor:
         return self.ops.linear(x, matrix_of(self)) if self.on_disk is None else disk_linear(self.ops, x, self.on_disk)
@@ -110,13 +141,13 @@ def is_plain(module: nn.Module) -> bool:
     return is_bare and not is_hooked(module)
 
 
-def matrix_of(linear: nn.Linear) -> Tensor | PackedMatrix:
+def matrix_of(linear: nn.Linear) -> Any:
     if not isinstance(linear, PackedLinear):
         return linear.weight
     if linear.matrix is None:
         raise RuntimeError(f"This {linear.format.name} projection has no weights: load the model with from_pretrained")
-    if linear.matrix.codes.device != linear.weight.device:  # the empty weight goes where the module is moved
-        linear.matrix = linear.matrix.to(linear.weight.device)
+    if linear.matrix.codes.device != linear.anchor.device:
+        linear.matrix = linear.matrix.to(linear.anchor.device)
     return linear.matrix
 
 
@@ -170,4 +201,4 @@ def attend_to_residuals(candidates: Sequence[Tensor], norm: RMSNorm | None, quer
         return candidates[-1]
     if is_plain(norm) and is_plain(query) and not isinstance(query, PackedLinear):
         return norm.ops.mix_residuals(candidates, norm.weight, query.weight, norm.eps)
-    return blend(candidates, [query(norm(candidate)) for candidate in candidates])
+    return blend(candidates, [query(norm(candidate).to(query.weight.dtype)) for candidate in candidates])

@@ -45,8 +45,7 @@ class Weights:
             linear.hold(*parts)
         for module, source in self.on_disk.items():
             if isinstance(source, DiskMatrix) and isinstance(source.form, torch.dtype):
-                like = torch.empty(source.entries[0].shape, dtype=source.form, device="meta")
-                module.weight = nn.Parameter(DiskTensor(source, like))
+                module.weight = nn.Parameter(DiskTensor(source))
                 module.weight._is_hf_initialized = True
             else:
                 module.on_disk = source

@@ -24,6 +24,7 @@ class MemoryRequest:
     limit: int | None
     places: Mapping[str, str]  # devices that the user chose, by the names of modules
     has_accelerator: bool = False
+    distribution: Any = None
 
     @classmethod
     def read(cls, device_map: Any, max_memory: Any) -> "MemoryRequest":

@@ -18,6 +18,7 @@ from .configuration_kimi_k3 import MLA, KimiK3Config, KimiK3TextConfig
 from .generation import CACHE_KEY, KimiK3GenerationMixin
 from .kda import KimiDeltaAttention
 from .layers import MLP, OpsModule, RMSNorm, attend_to_residuals, is_hooked, projection, residual_scorer
+from .loss import LazyLogits, chunked_loss, is_long
 from .mla import LatentAttention
 from .moe import LatentMoE
 from .ops import Ops
@@ -168,6 +169,7 @@ class KimiK3Model(KimiK3PreTrainedModel):
         if embeds.shape[1] > 1 or step.cache is None or step.sequences.real is not None or torch.is_grad_enabled():
             return False
         on_kernels = self.config._attn_implementation == "sdpa" and Ops(self.backend).has_kernels_for(embeds)
+        on_kernels = on_kernels and not torch.is_autocast_enabled("cpu")
         return on_kernels and not self.placement.streams_layers and step.cache.get_seq_length() > 0
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
@@ -246,8 +248,13 @@ class KimiK3ForCausalLM(KimiK3GenerationMixin, KimiK3PreTrainedModel):
             **kwargs,
         )
         kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
-        logits = self.get_output_embeddings()(outputs.last_hidden_state[:, kept])
-        loss = None if labels is None else self.loss_function(logits, labels, logits.shape[-1], **kwargs)
+        hidden, head = outputs.last_hidden_state[:, kept], self.get_output_embeddings()
+        if labels is not None and is_long(hidden, head, words := self.config.get_text_config().vocab_size):
+            loss: Tensor | None = chunked_loss(hidden, labels, head, self.loss_function, words, **kwargs)
+            logits: Tensor = LazyLogits(hidden, head, words)
+        else:
+            logits = head(hidden)
+            loss = None if labels is None else self.loss_function(logits, labels, logits.shape[-1], **kwargs)
         passed_on = {name: value for name, value in outputs.items() if name != "last_hidden_state"}
         return MoeCausalLMOutputWithPast(loss=loss, logits=logits, **passed_on)
 

@@ -5,10 +5,13 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor, nn
 
+from .adapters import AdapterSite, HasSites, LowRank, adapt, low_ranks
 from .configuration_kimi_k3 import KimiK3TextConfig
-from .expert_store import FloatExperts, PackedExperts, Wave
+from .expert_parallel import Exchange, ExpertGroup
+from .expert_store import FloatExperts, PackedExperts, matrix_shapes
 from .layers import MLP, GatedActivation, OpsModule, RMSNorm, projection
 from .ops_reference import RoutingRule
+from .waves import Wave
 
 
 class Router(OpsModule):
@@ -34,7 +37,9 @@ class Router(OpsModule):
         return logits, *self.ops.route(logits, self.e_score_correction_bias, rule)
 
 
-class LatentMoE(OpsModule):
+class LatentMoE(OpsModule, HasSites):
+    ranks: ExpertGroup | None = None
+
     def __init__(self, config: KimiK3TextConfig) -> None:
         super().__init__()
         hidden, latent = config.hidden_size, config.routed_expert_hidden_size
@@ -42,6 +47,8 @@ class LatentMoE(OpsModule):
         # A model that waits for a packed checkpoint does not build a module for each of its experts' matrices.
         awaits_packed = config.packed_format is not None and self.gate.weight.is_meta
         self.experts: FloatExperts | PackedExperts = PackedExperts(config) if awaits_packed else FloatExperts(config)
+        for matrix, shape in matrix_shapes(config).items():
+            self.add_module(f"layer_{matrix}", AdapterSite.of(shape, 1))
         self.act_fn = GatedActivation(config)
         self.routed_expert_down_proj = projection(hidden, latent) if latent else None
         self.routed_expert_norm = RMSNorm(latent or hidden, config.rms_norm_eps) if config.latent_moe_use_norm else None
@@ -54,10 +61,15 @@ class LatentMoE(OpsModule):
         tokens = x.flatten(0, -2)
         logits, weights, chosen = self.gate(tokens)
         latents = tokens if self.routed_expert_down_proj is None else self.routed_expert_down_proj(tokens)
-        choices = self.sorted_choices(chosen, real)
+        exchange = self.ranks and Exchange(self.ranks, tokens)
+        wanted = None if real is None else real.reshape(-1, 1).expand_as(chosen)
+        if exchange:
+            latents, weights, chosen, wanted, zero = exchange.gather(latents, weights, chosen, real, self.num_experts)
+        choices = self.sorted_choices(chosen, wanted)
         with self.experts.waves(choices[0], choices[1], weights, latents.shape[-1]) as waves:
             shared = None if self.shared_experts is None else self.shared_experts(tokens)  # while experts are read
             output = self.routed(latents, weights, choices, waves)
+        output = exchange.reduce(output, zero) if exchange else output
         if self.routed_expert_norm is not None:
             output = self.routed_expert_norm(output)
         output = self.ops.cast(output, x.dtype)
@@ -67,18 +79,33 @@ class LatentMoE(OpsModule):
             output = self.ops.add(output, shared)
         return output.view_as(x), logits
 
-    def sorted_choices(self, chosen: Tensor, real: Tensor | None) -> Sequence[Tensor]:
+    def sorted_choices(self, chosen: Tensor, wanted: Tensor | None) -> Sequence[Tensor]:
         choices = self.ops.sort_choices(chosen, self.num_experts)
-        if real is None:
+        if wanted is None:
             return choices
-        kept = real.flatten()[choices[2]]
+        kept = wanted.flatten()[choices[1]]
         return [column[kept] for column in choices]
+
+    def sites(self, matrix: str) -> tuple[nn.Module | None, ...]:
+        """For an adapter that the experts share, and for one on each. Float experts have projections for that."""
+        return self._modules[f"layer_{matrix}"], self.experts._modules.get(matrix)
+
+    def adapters(self, matrix: str) -> list[LowRank]:
+        prepare = self.ranks.shared_weight if self.ranks else None
+        return [adapter for site in self.sites(matrix) for adapter in low_ranks(site, prepare)]
 
     def routed(self, x: Tensor, weights: Tensor, choices: Sequence[Tensor], waves: Iterable[Wave]) -> Tensor:
         """Run each expert once over its rows, and sum the results in float32."""
-        total = self.ops.float_zeros(x)
+        total, adapters = self.ops.float_zeros(x), {name: self.adapters(name) for name in ("w1", "w3", "w2")}
+
+        def product(matrix: str, inputs: Tensor, wave: Wave, sources: Tensor | None = None) -> Tensor:
+            result = self.experts(matrix, inputs, wave, sources)
+            for adapter in adapters[matrix]:
+                result = adapt(result, inputs, choices[0][wave.span], sources, adapter)
+            return result
+
         for wave in waves:
             order, tokens = choices[1][wave.span], choices[2][wave.span]
-            inner = self.act_fn(self.experts("w1", x, wave, tokens), self.experts("w3", x, wave, tokens))
-            total = self.ops.add_choices(total, self.experts("w2", inner, wave), weights, order)
+            inner = self.act_fn(product("w1", x, wave, tokens), product("w3", x, wave, tokens))
+            total = self.ops.add_choices(total, product("w2", inner, wave), weights, order)
         return total

@@ -1,5 +1,6 @@
 """Each op once: it goes to a kernel where one can take the call, and to the reference otherwise."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from .backends import cpu_kernels
 from .formats import FloatBank, MatrixBank, PackedMatrix
+from .gradients import ExpertProduct, Product, with_gradients
 from .ops_reference import (
     RoutingRule,
     add,
@@ -22,9 +24,10 @@ from .ops_reference import (
     mix_residuals,
     rms_norm,
     route,
-    runs,
     sigmoid_gate,
     sort_choices,
+    transposed_grouped_linear,
+    transposed_linear,
 )
 from .ops_reference_kda import delta_gates, delta_rule, short_conv
 from .ops_reference_mla import attention, fold_query, unfold_values, write_last
@@ -34,7 +37,13 @@ PLAIN_TENSORS = (Tensor, nn.Parameter)
 
 
 def is_being_traced() -> bool:
-    return torch.compiler.is_compiling() or torch.jit.is_tracing()
+    return torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()
+
+
+def autocast(x: Any) -> Any:
+    """An operand of a product, as torch's own would take it."""
+    is_cast = torch.is_autocast_enabled("cpu") and isinstance(x, Tensor) and x.is_cpu and x.dtype != torch.float64
+    return x.to(torch.get_autocast_dtype("cpu")) if is_cast else x
 
 
 def needs_gradients(*operands: object) -> bool:
@@ -49,7 +58,7 @@ class Ops:
 
     def has_kernels_for(self, *operands: object) -> bool:
         """Those that are not tensors, such as a packed matrix, need nothing of a kernel."""
-        if self.backend != "cpu" or torch.is_autocast_enabled("cpu") or is_being_traced():
+        if self.backend != "cpu" or is_being_traced():
             return False
         for x in operands:  # a generator would double the cost of a check that every op makes
             # Kernels read raw memory, which a sharded or quantized tensor subclass does not have.
@@ -63,22 +72,36 @@ class Ops:
     def _choose(self, reference: Callable[..., Any], *operands: object) -> Callable[..., Any]:
         return getattr(cpu_kernels(), reference.__name__) if self.takes_kernel(*operands) else reference
 
+    def _choose_trainable(self, reference: Callable[..., Any], *operands: object) -> Callable[..., Any]:
+        if needs_gradients(*operands) and self.has_kernels_for(*operands):
+            return functools.partial(with_gradients, reference)
+        return self._choose(reference, *operands)
+
+    def _choose_unless_autocast(self, reference: Callable[..., Any], *operands: object) -> Callable[..., Any]:
+        return reference if torch.is_autocast_enabled("cpu") else self._choose(reference, *operands)
+
     def linear(self, x: Tensor, weight: Tensor | PackedMatrix) -> Tensor:
+        x, weight = autocast(x), autocast(weight)
         if needs_gradients(x, weight):
-            if isinstance(weight, PackedMatrix):
-                return _PackedLinear.apply(x, self, weight)
-            if weight.dtype == torch.bfloat16 and self.has_kernels_for(x, weight):
-                return _KernelLinear.apply(x, weight)
-        return self._choose(linear, x, weight)(x, weight)
+            if isinstance(weight, PackedMatrix) or (x.numel() and self.has_kernels_for(x, weight)):
+                return Product.apply(x, weight, self)
+            return linear(x, weight)
+        return (self._choose(linear, x, weight) if x.numel() else linear)(x, weight)
+
+    def transposed_linear(self, grad: Tensor, weight: Tensor | PackedMatrix) -> Tensor:
+        return self._choose(transposed_linear, grad, weight)(grad, weight)
 
     def float_linear(self, x: Tensor, weight: Tensor) -> Tensor:
         return self._choose(float_linear, x, weight)(x, weight)
 
-    def grouped_linear(self, x: Tensor, bank: MatrixBank | FloatBank, ids: Tensor, sources: Tensor | None) -> Tensor:
-        """A `FloatBank` is only for a call that `takes_kernel`."""
-        if needs_gradients(x):
-            return _BankLinear.apply(x if sources is None else x.index_select(0, sources), self, bank, ids)
-        return self._choose(grouped_linear, x)(x, bank, ids, sources)
+    def grouped_linear(self, x: Tensor, bank: Any, ids: Tensor, sources: Tensor | None) -> Tensor:
+        """A `FloatBank` is only for a call that `takes_kernel`, and a `DiskBank` for one with gradients enabled."""
+        if torch.is_grad_enabled() and not isinstance(bank, FloatBank):
+            return ExpertProduct.apply(autocast(x), bank, ids, sources, self)
+        return self._choose(grouped_linear, x := autocast(x))(x, bank, ids, sources)
+
+    def transposed_grouped_linear(self, grad: Tensor, bank: MatrixBank, ids: Tensor) -> Tensor:
+        return self._choose(transposed_grouped_linear, grad)(grad, bank, ids)
 
     def float_zeros(self, like: Tensor) -> Tensor:
         return self._choose(float_zeros, like)(like)
@@ -92,16 +115,18 @@ class Ops:
         return (self._choose(add, a, b) if a.shape == b.shape else add)(a, b)
 
     def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
-        return self._choose(sigmoid_gate, x, gate)(x, gate)
+        return self._choose_trainable(sigmoid_gate, x, gate)(x, gate)
 
     def rms_norm(self, x: Tensor, weight: Tensor | float, eps: float) -> Tensor:
-        return self._choose(rms_norm, x, weight)(x, weight, eps)
+        return self._choose_trainable(rms_norm, x, weight)(x, weight, eps)
 
     def gated_activation(self, gate: Tensor, up: Tensor, gate_limit: float | None, up_limit: float | None) -> Tensor:
-        return self._choose(gated_activation, gate, up)(gate, up, gate_limit, up_limit)
+        return self._choose_trainable(gated_activation, gate, up)(gate, up, gate_limit, up_limit)
 
     def mix_residuals(self, candidates: Sequence[Tensor], norm_weight: Tensor, query: Tensor, eps: float) -> Tensor:
-        return self._choose(mix_residuals, *candidates, norm_weight, query)(candidates, norm_weight, query, eps)
+        return self._choose_trainable(mix_residuals, *candidates, norm_weight, query)(
+            candidates, norm_weight, query, eps
+        )
 
     def route(self, logits: Tensor, bias: Tensor, rule: RoutingRule) -> tuple[Tensor, Tensor]:
         return self._choose(route, logits, bias)(logits, bias, rule)
@@ -110,80 +135,31 @@ class Ops:
         return (self._choose(sort_choices) if chosen.is_cpu else sort_choices)(chosen, experts)
 
     def add_choices(self, total: Tensor, outputs: Tensor, weights: Tensor, order: Tensor) -> Tensor:
-        return self._choose(add_choices, total, outputs, weights)(total, outputs, weights, order)
+        return self._choose_trainable(add_choices, total, outputs, weights)(total, outputs, weights, order)
 
     def write_last(self, target: Tensor, parts: Sequence[Tensor]) -> None:
         self._choose(write_last, target, *parts)(target, parts)
 
     def fold_query(self, query: Tensor, weight: Tensor | PackedMatrix, own: int) -> Tensor:
-        return self._choose(fold_query, query, weight)(query, weight, own)
+        return self._choose_unless_autocast(fold_query, query, weight)(query, weight, own)
 
     def unfold_values(self, mixed: Tensor, weight: Tensor | PackedMatrix, own: int) -> Tensor:
-        return self._choose(unfold_values, mixed, weight)(mixed, weight, own)
+        return self._choose_unless_autocast(unfold_values, mixed, weight)(mixed, weight, own)
 
     def attention(
         self, query: Tensor, key: Tensor, value: Tensor | int, real: Tensor | None, first: Tensor | None, scale: float
     ) -> Tensor:
-        return self._choose(attention, query, key, value)(query, key, value, real, first, scale)
+        return self._choose_unless_autocast(attention, query, key, value)(query, key, value, real, first, scale)
 
     def short_conv(
         self, x: Tensor, weight: Tensor, history: Tensor, real: Tensor | None, starts: Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        return self._choose(short_conv, x, weight, history)(x, weight, history, real, starts)
+        return self._choose_trainable(short_conv, x, weight, history)(x, weight, history, real, starts)
 
     def delta_gates(self, z: Tensor, b: Tensor, dt_bias: Tensor, A_log: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
-        return self._choose(delta_gates, z, b, dt_bias, A_log)(z, b, dt_bias, A_log, *options)
+        return self._choose_trainable(delta_gates, z, b, dt_bias, A_log)(z, b, dt_bias, A_log, *options)
 
     def delta_rule(
         self, q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, state: Tensor
     ) -> tuple[Tensor, Tensor]:
-        return self._choose(delta_rule, q, k, v, decay, beta, state)(q, k, v, decay, beta, state)
-
-
-class _KernelLinear(torch.autograd.Function):
-    """A bf16 product with gradients. torch's own is many times slower on a CPU without bf16 instructions."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(x if weight.requires_grad else None, weight)
-        return cpu_kernels().linear(x, weight)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        x, weight = ctx.saved_tensors
-        ops, grad_x, grad_weight = Ops("cpu"), None, None
-        if ctx.needs_input_grad[0]:
-            grad_x = ops.linear(grad, weight.T.contiguous())
-        if ctx.needs_input_grad[1]:
-            grad_weight = ops.linear(grad.reshape(-1, grad.shape[-1]).T, x.reshape(-1, x.shape[-1]).T.contiguous())
-        return grad_x, grad_weight
-
-
-def input_gradient(grad: Tensor, matrix: PackedMatrix) -> Tensor:
-    """The matrix is decoded again, a slab at a time, so that no decoded weight is kept for the backward pass."""
-    slabs = list(matrix.slabs())
-    parts = zip(grad.float().split([len(slab.codes) for slab in slabs], dim=-1), slabs, strict=True)
-    return sum((part @ slab.decode(grad.device) for part, slab in parts), grad.new_zeros(())).to(grad.dtype)
-
-
-class _PackedLinear(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, ops: Ops, matrix: PackedMatrix) -> Tensor:
-        ctx.matrix = matrix
-        return ops.linear(x, matrix)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return input_gradient(grad, ctx.matrix), None, None
-
-
-class _BankLinear(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, ops: Ops, bank: MatrixBank, ids: Tensor) -> Tensor:
-        ctx.bank, ctx.ids = bank.for_backward(), ids
-        return ops.grouped_linear(x, bank, ids, None)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        grads = [input_gradient(rows, ctx.bank[index]) for index, rows in runs(grad, ctx.ids, None)]
-        return torch.cat(grads), None, None, None
+        return self._choose_trainable(delta_rule, q, k, v, decay, beta, state)(q, k, v, decay, beta, state)

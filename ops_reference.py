@@ -47,6 +47,19 @@ def grouped_linear(x: Tensor, bank: MatrixBank, ids: Tensor, sources: Tensor | N
     return torch.cat([linear(rows, bank[index]) for index, rows in runs(x, ids, sources)])
 
 
+def transposed_linear(grad: Tensor, weight: Tensor | PackedMatrix) -> Tensor:
+    """`grad @ weight`. A packed matrix is decoded a slab at a time."""
+    if isinstance(weight, Tensor):
+        return grad @ weight.to(grad.dtype)
+    slabs = list(weight.slabs())
+    parts = zip(grad.float().split([len(slab.codes) for slab in slabs], dim=-1), slabs, strict=True)
+    return sum((part @ slab.decode(grad.device) for part, slab in parts), grad.new_zeros(())).to(grad.dtype)
+
+
+def transposed_grouped_linear(grad: Tensor, bank: MatrixBank, ids: Tensor) -> Tensor:
+    return torch.cat([transposed_linear(rows, bank[index]) for index, rows in runs(grad, ids, None)])
+
+
 def float_zeros(like: Tensor) -> Tensor:
     return torch.zeros_like(like, dtype=torch.promote_types(like.dtype, torch.float32))
 

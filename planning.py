@@ -16,6 +16,7 @@ from .free_memory import free_memory
 from .layers import PackedLinear
 from .matching import Claims
 from .memory_request import MemoryRequest
+from .parallel import local_ranks
 from .slots import room_for
 
 USABLE_SHARE = 0.95  # of the free memory: a system that has to page is many times slower
@@ -49,7 +50,7 @@ def movable_parts(model: Any, claims: Claims, with_trunk: bool) -> Iterator[Part
             yield experts_part(name, claims.experts[module], module.count)
         elif with_trunk and type(module) in MOVABLE and name not in tied and not name.endswith(ALWAYS_IN_MEMORY):
             entries = entries_of(name, module, claims)
-            nbytes = module.weight.nbytes or sum(entry.nbytes for entry in entries)  # a packed one's weight is empty
+            nbytes = sum(x.nbytes for x in entries) if isinstance(module, PackedLinear) else module.weight.nbytes
             if isinstance(module, nn.Embedding):
                 yield Part(name, Kind.EMBEDDINGS, nbytes, 0)
             else:
@@ -74,17 +75,24 @@ def fixed_bytes(model: Any, claims: Claims, movable: set[str]) -> int:
 def plan_model(
     model: Any, claims: Claims, stored: Mapping[str, Entry], dtype: torch.dtype, request: MemoryRequest
 ) -> tuple[Plan, Work | None]:
-    """For a model on the meta device. With an accelerator, transformers places the trunk."""
+    """For a model on the meta device. With an accelerator or a mesh, transformers places the trunk."""
     request.check([name for name, _ in model.named_modules()] + list(claims.tensors))
+    (local, world), mesh = local_ranks(), request.distribution
+    # The ranks on one machine share its free memory and their mappings. `max_memory` is for each.
+    sharers = local if request.limit is None else 1
+    own = min(1, sharers / getattr(mesh.config, "ep_size", 1)) if mesh else 1
     parts = [
-        part._replace(place=request.place_of(part.name))
-        for part in movable_parts(model, claims, with_trunk=not request.has_accelerator)
+        part._replace(place=request.place_of(part.name), nbytes=math.ceil(part.nbytes * own))
+        for part in movable_parts(model, claims, with_trunk=not (request.has_accelerator or mesh))
     ]
     work = Work(model.config.get_text_config(), dtype.itemsize)
     reserve = work.least(sum(entry.nbytes for entry in stored.values()), len(stored))
-    fixed = reserve + (0 if request.has_accelerator else fixed_bytes(model, claims, {part.name for part in parts}))
+    unmoved = 0 if request.has_accelerator else fixed_bytes(model, claims, {part.name for part in parts})
+    fixed = sharers * reserve + (unmoved * sharers // world if mesh else unmoved)
     budget = choose_budget(parts, fixed, request.limit, AMPLE_CHUNK * work.per_token)
-    return plan_memory(parts, fixed, budget, work.room(budget) if reserve else 0), work if reserve else None
+    plan = plan_memory(parts, fixed, budget, work.room(budget) if reserve else 0)
+    plan.spare //= sharers
+    return plan, work if reserve else None
 
 
 def choose_budget(parts: list[Part], fixed: int, limit: int | None, work_room: int) -> int:

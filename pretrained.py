@@ -1,9 +1,11 @@
 """The base class: initialisation, the back end, and where loading and saving leave transformers' own paths."""
 
+import contextlib
+import dataclasses
 import json
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
@@ -14,6 +16,7 @@ from transformers import PreTrainedModel
 from transformers import initialization as init
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME
 
+from .adapters import HOW_TO_ADAPT, AdapterSite, check_targets, register_default_targets
 from .backends import choose_backend
 from .checkpoint import read_index
 from .expert_store import FloatExperts, PackedExperts
@@ -23,8 +26,10 @@ from .loading import open_checkpoint
 from .matching import describe_packing
 from .memory_report import MemoryReport, report_memory
 from .memory_request import HOST, MemoryRequest, parse_place
+from .merging import merge_adapters
 from .moe import LatentMoE, Router
 from .ops import Ops
+from .parallel import Distribution, gathered, is_sharded
 from .placement import Placement
 from .saving import save_model
 
@@ -40,12 +45,15 @@ class KimiK3PreTrainedModel(PreTrainedModel):
     _is_stateful = True
     is_closed = False
     _no_split_modules = ["KimiK3DecoderLayer"]
+    # So that bitsandbytes leaves these single rows alone.
+    _keep_in_fp32_modules = ["self_attention_res_proj", "mlp_res_proj", "output_attn_res_proj"]
     _skip_keys_device_placement = ["past_key_values", "cache"]
 
     def __init__(self, config: Any, backend: str) -> None:
         config.get_text_config().check()  # again, since from_pretrained's keywords may have changed it
         super().__init__(config)
         self.backend = choose_backend(backend)
+        register_default_targets(config.model_type)
         self.loss_type = "ForCausalLM"
         self.carried_tensors: dict[str, Tensor] = {}
 
@@ -69,7 +77,22 @@ class KimiK3PreTrainedModel(PreTrainedModel):
         for name, module in self.named_modules() if mode else ():
             if isinstance(module, PackedLinear) and ".modules_to_save." in name:
                 raise ValueError(f"{name} is {module.format.name} and cannot be trained. Use LoRA or float weights")
+            if isinstance(module, PackedExperts) and ".modules_to_save." in name:
+                raise ValueError(f"modules_to_save holds {name}. {HOW_TO_ADAPT}")
         return super().train(mode)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "peft_config":
+            check_targets(value)
+        super().__setattr__(name, value)
+
+    def merge_adapters(self, allow_rounding: bool = False) -> "KimiK3PreTrainedModel":
+        """Merge the active LoRA adapters in place, and return the model without PEFT's wrappers.
+
+        If rounding to the weights' formats would lose much of an adapter, it raises and changes nothing.
+        """
+        merge_adapters(self, allow_rounding)
+        return self
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
         """`to(dtype)` and `half()` leave in float32 what the checkpoints keep so."""
@@ -99,7 +122,7 @@ class KimiK3PreTrainedModel(PreTrainedModel):
         elif isinstance(module, nn.Linear | nn.Embedding):
             if not isinstance(module, PackedLinear):
                 init.normal_(module.weight, std=std)
-        else:
+        elif not isinstance(module, AdapterSite):
             super()._init_weights(module)
 
     def close(self) -> None:
@@ -122,7 +145,7 @@ class KimiK3PreTrainedModel(PreTrainedModel):
         """Round float routed experts to MXFP4, in place. They can no longer be trained."""
         for module in list(self.modules()):
             if isinstance(module, LatentMoE) and isinstance(module.experts, FloatExperts):
-                packed = PackedExperts(self.config.get_text_config())
+                packed = PackedExperts(self.config.get_text_config()).to(self.device, self.dtype)
                 packed.pack(module.experts)
                 module.experts = packed
         self.base_model.replayer.forget()
@@ -144,6 +167,13 @@ class KimiK3PreTrainedModel(PreTrainedModel):
         finally:
             REQUEST.reset(token)
 
+    @classmethod
+    def maybe_distribute_model(cls, model: Any, distributed_config: Any, meshes: Any) -> Any:
+        if meshes is not None:
+            waiting = Distribution(distributed_config, meshes, super().maybe_distribute_model)
+            REQUEST.set(dataclasses.replace(REQUEST.get(), distribution=waiting))
+        return model
+
     @staticmethod
     def _load_pretrained_model(
         model: Any, state_dict: Any, checkpoint_files: list[str] | None, load_config: Any, expected_keys: Any = None
@@ -159,6 +189,9 @@ class KimiK3PreTrainedModel(PreTrainedModel):
             )
         request = REQUEST.get().resolved(load_config.device_map)
         weights = open_checkpoint(model, map(str, checkpoint_files), load_config.dtype, request)
+        if request.distribution:
+            model._bind_ops()  # sharding replaces classes and methods
+            request.distribution.apply(model)
         # Nothing is for accelerate to offload: it would write a second copy.
         for name, place in (load_config.device_map or {}).items():
             load_config.device_map[name] = "cpu" if parse_place(place) in HOST else place
@@ -185,12 +218,40 @@ class KimiK3PreTrainedModel(PreTrainedModel):
         push_to_hub: bool = False,
         max_shard_size: int | str = "50GB",
         variant: str | None = None,
+        pack_experts: bool = False,
         **kwargs: Any,
     ) -> None:
-        """Write the released layout and this code. Files are replaced only once all the new ones are whole."""
+        """Write the released layout and this code. Files are replaced only once all the new ones are whole.
+
+        `pack_experts` writes float experts as MXFP4, and leaves the model as it is. All ranks of a sharded one call.
+        """
         if getattr(self, "_hf_peft_config_loaded", False):
             super().save_pretrained(save_directory, is_main_process, state_dict, push_to_hub, **kwargs)
         elif push_to_hub:
             raise ValueError("Save first, then call model.push_to_hub(repo_id), which uploads kernels/ too")
+        elif pack_experts:
+            if state_dict is not None or is_sharded(self.state_dict()):
+                raise ValueError(
+                    "pack_experts needs a whole model and no state_dict. Save first, and pack what you load"
+                )
+            with self._experts_packed():
+                self.save_pretrained(save_directory, is_main_process, None, False, max_shard_size, variant)
+        elif is_sharded(tensors := self.state_dict() if state_dict is None else state_dict):
+            try:
+                if tensors := gathered(tensors):
+                    save_model(self, Path(save_directory), tensors, max_shard_size, variant)
+            finally:
+                torch.distributed.barrier()
         elif is_main_process:
-            save_model(self, Path(save_directory), state_dict, max_shard_size, variant)
+            save_model(self, Path(save_directory), tensors, max_shard_size, variant)
+
+    @contextlib.contextmanager
+    def _experts_packed(self) -> Iterator[None]:
+        before = {module: module.experts for module in self.modules() if isinstance(module, LatentMoE)}
+        try:
+            self.pack_experts()
+            yield
+        finally:
+            for module, experts in before.items():
+                module.experts = experts
+            describe_packing(self)

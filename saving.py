@@ -18,10 +18,11 @@ from torch import Tensor
 from transformers.utils import logging
 
 from .checkpoint import DTYPE_NAMES, CheckpointError, Entry, read_index
-from .disk_tensor import DiskTensor, in_memory
+from .disk_tensor import DiskTensor
 from .kda import KimiDeltaAttention
 from .matching import VISION, bare, describe_packing, listed, match
 from .remote_code import auto_map, write_code
+from .virtual_tensor import in_memory
 
 SCRATCH_PREFIX = ".writing-"
 LAYER = re.compile(r"layers\.(\d+)\.")
@@ -53,7 +54,7 @@ def weight_files(folder: Path, variant: str | None = None) -> set[str]:
 
 
 def save_model(
-    model: Any, folder: Path, state_dict: Mapping[str, Tensor] | None, max_shard_size: int | str, variant: str | None
+    model: Any, folder: Path, state_dict: Mapping[str, Tensor], max_shard_size: int | str, variant: str | None
 ) -> None:
     model.base_model.placement.check_files()
     tensors = stored_tensors(model, state_dict)
@@ -68,8 +69,8 @@ def save_model(
         (folder / name).unlink()
 
 
-def stored_tensors(model: Any, state_dict: Mapping[str, Tensor] | None) -> dict[str, Tensor]:
-    tensors = dict(model.state_dict() if state_dict is None else state_dict)
+def stored_tensors(model: Any, state_dict: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    tensors = dict(state_dict)
     for name, source in model.all_tied_weights_keys.items():
         if model.get_parameter(name) is model.get_parameter(source):
             tensors.pop(name, None)

@@ -44,6 +44,8 @@ _LETTER_OF_BYTE = [chr(256 + _INVISIBLE.index(byte) if byte in _INVISIBLE else b
 _BYTE_OF_LETTER = {letter: byte for byte, letter in enumerate(_LETTER_OF_BYTE)}
 
 _OPTION_ALIASES = {"enable_thinking": "thinking", "reasoning_effort": "thinking_effort"}
+# The format is built in, but TRL looks for these markers before it asks for `assistant_masks`.
+_CHAT_TEMPLATE = "{% generation %}{% endgeneration %}{{ raise_exception('Use the tokenizer.apply_chat_template') }}"
 _GENERATED = -1  # Stands in for the assistant's ids, so that its mask is cut and padded exactly as they are.
 
 
@@ -76,6 +78,7 @@ class TikTokenTokenizer(PreTrainedTokenizer):
         kwargs.pop("additional_special_tokens", None)
         kwargs["extra_special_tokens"] = [t.content for t in added.values() if t.special]
         kwargs["response_template"] = {"parser": "kimi-k3"}  # Any true value makes the pipeline call parse_response.
+        kwargs["chat_template"] = _CHAT_TEMPLATE
         super().__init__(added_tokens_decoder=added, **(named | kwargs))
         self._index_added_tokens()
 
@@ -180,6 +183,10 @@ class TikTokenTokenizer(PreTrainedTokenizer):
         path.write_bytes(b"".join(b"%s %d\n" % (base64.b64encode(token), rank) for token, rank in self._ranks.items()))
         return (str(path),)
 
+    def save_chat_templates(self, save_directory: Any, tokenizer_config: dict[str, Any], *_: Any, **__: Any) -> Any:
+        """None is saved, since other programs would try to render it."""
+        return {key: value for key, value in tokenizer_config.items() if key != "chat_template"}, []
+
     def apply_chat_template(
         self,
         conversation: Any,
@@ -204,7 +211,7 @@ class TikTokenTokenizer(PreTrainedTokenizer):
 
         What messages spell always stays text, whatever `sanitize_control_tokens` says.
         """
-        if documents or chat_template:
+        if documents or (chat_template or self.chat_template or _CHAT_TEMPLATE) != _CHAT_TEMPLATE:
             raise ValueError("Kimi-K3's chat format is built in, and takes neither documents nor a chat_template")
         if return_assistant_tokens_mask and not (tokenize and return_dict):
             raise ValueError("return_assistant_tokens_mask needs tokenize=True and return_dict=True")

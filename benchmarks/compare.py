@@ -87,13 +87,17 @@ def report_sampling(model: Any, args: argparse.Namespace) -> None:
         print(f"Decoding with {options or 'no sampling'}: {1000 / statistics.median(speeds):.1f} ms a token")
 
 
+def make_checkpoint(folder: Path, preset: str, changes: list[str]) -> Path:
+    if not (folder / "model.safetensors.index.json").exists():
+        options = [f"--set={change}" for change in changes]
+        subprocess.run([sys.executable, str(GENERATOR), preset, str(folder), *options], check=True)
+    return folder
+
+
 def make_files(args: argparse.Namespace) -> tuple[Path, Path]:
     """Our checkpoint and llama.cpp's."""
     name = "-".join([args.preset, *args.set])
-    folder, gguf = args.work / name, args.work / f"{name}-{args.trunk}.gguf"
-    if not (folder / "model.safetensors.index.json").exists():
-        changes = [f"--set={change}" for change in args.set]
-        subprocess.run([sys.executable, str(GENERATOR), args.preset, str(folder), *changes], check=True)
+    folder, gguf = make_checkpoint(args.work / name, args.preset, args.set), args.work / f"{name}-{args.trunk}.gguf"
     llama_cpp.build()
     if not gguf.exists():
         llama_cpp.convert(folder, gguf, PEER_TRUNKS[args.trunk])

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
 
+from ..balancing import balanced_bias, margins
 from ..modeling_kimi_k3 import KimiK3ForCausalLM
 from ..moe import Router
 from .batches import Batch
@@ -19,13 +19,6 @@ BIAS_RATE = 0.2  # a step holds too few tokens to set the routers' bias outright
 def schedule(step: int, steps: int) -> float:
     """The share of the full learning rate: up, level, then straight down."""
     return min((step + 1) / WARM_UP_STEPS, 1, (1 - step / steps) / DECAY_SHARE)
-
-
-def balancing_bias(scores: Tensor, bias: Tensor, chosen: int) -> Tensor:
-    """Quantile balancing: the bias that would put each expert above the cut-off for its fair share of the tokens."""
-    cut_offs = (scores + bias).topk(chosen + 1).values[:, -1:]
-    wanted = (cut_offs - scores).quantile(chosen / len(bias), dim=0)
-    return wanted - wanted.mean()
 
 
 class Trainer:
@@ -57,5 +50,5 @@ class Trainer:
         self.model.zero_grad()
         for router, logits in zip(self.routers, torch.cat(router_logits, dim=1), strict=True):
             bias = router.e_score_correction_bias
-            bias.lerp_(balancing_bias(logits.sigmoid(), bias, router.top_k), BIAS_RATE)
+            bias.lerp_(balanced_bias(margins(router, logits), router.top_k), BIAS_RATE)
         return losses

@@ -41,7 +41,8 @@ def compiled(function: Callable[..., None]) -> Any:
 
 def machine_code(function: Callable[..., None]) -> bytes:
     """A line with the symbol's name, and then an object file."""
-    path = Path(constants.HF_ASSETS_CACHE, "kimi-k3", DIGEST, f"{function.__name__}.gz")
+    module = function.__module__.rpartition(".")[2]
+    path = Path(constants.HF_ASSETS_CACHE, "kimi-k3", DIGEST, f"{module}.{function.__name__}.gz")
     with contextlib.suppress(OSError, EOFError, zlib.error):  # gzip's checksum finds a damaged file
         if code := gzip.decompress(path.read_bytes()):
             return code

@@ -67,3 +67,16 @@ def add_scaled(target: int, factor: np.float32, source: int, count: int) -> None
     out, values = floats(target), floats(source)
     for i in range(count):
         out[i] += factor * values[i]
+
+
+@helper
+def add_products(target: int, first: int, second: int, count: int) -> None:
+    out, a, b = floats(target), floats(first), floats(second)
+    for i in range(count):
+        out[i] += a[i] * b[i]
+
+
+@runtime.exact_helper
+def flushed(x: np.float32) -> np.float32:
+    """A value that keeps decaying would become subnormal, and slow."""
+    return ZERO if abs(x) < f32(1e-30) else x

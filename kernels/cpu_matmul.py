@@ -52,9 +52,17 @@ def dense(weight: Any) -> Any:
     return weight.contiguous() if isinstance(weight, Tensor) else weight
 
 
-def linear(x: Tensor, weight: Any) -> Tensor:
+def describe_bank(bank: Any) -> Matrices:
+    return Matrices(formats.KINDS[bank.form], bank.shape[0], bank.shape[1], bank.addresses())
+
+
+def suits_amx(x: Tensor, weight: Any) -> bool:
     many = HAS_AMX and x.numel() >= AMX_ROWS * x.shape[-1]
-    if many and isinstance(weight, Tensor) and x.dtype == weight.dtype == torch.bfloat16:
+    return many and isinstance(weight, Tensor) and x.dtype == weight.dtype == torch.bfloat16
+
+
+def linear(x: Tensor, weight: Any) -> Tensor:
+    if suits_amx(x, weight):
         return torch.nn.functional.linear(x, weight)
     weight = dense(weight)
     return multiply(x, describe(weight), x.shape[:-1], x.dtype)
@@ -66,7 +74,7 @@ def float_linear(x: Tensor, weight: Tensor) -> Tensor:
 
 
 def grouped_linear(x: Tensor, bank: Any, ids: Tensor, sources: Tensor | None) -> Tensor:
-    matrices = Matrices(formats.KINDS[bank.form], bank.shape[0], bank.shape[1], bank.addresses())
+    matrices = describe_bank(bank)
     ids, sources = launch.indices(ids, len(bank)), None if sources is None else launch.indices(sources, len(x))
     launch.expect(x, len(x), matrices.columns)
     launch.expect(ids, len(x if sources is None else sources))

@@ -2,6 +2,9 @@ import hashlib
 import json
 import os
 import re
+import subprocess
+import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -36,6 +39,21 @@ def open_files(folder):
     """Handles and mappings, on Linux."""
     handles = [os.path.realpath(path) for path in Path("/proc/self/fd").iterdir()]
     return [line for line in handles + Path("/proc/self/maps").read_text().splitlines() if str(folder) in line]
+
+
+def python(*arguments):
+    """Its standard output. Nothing is fetched, and remote code is copied to a folder of its own."""
+    with tempfile.TemporaryDirectory() as home:
+        settings = os.environ | {"HF_HOME": home, "HF_HUB_OFFLINE": "1", "GLOO_SOCKET_IFNAME": "lo"}
+        command = [sys.executable, *map(str, arguments)]
+        done = subprocess.run(command, env=settings, capture_output=True, text=True, timeout=400)
+    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-8000:]
+    return done.stdout
+
+
+def torchrun(*arguments):
+    meeting = "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"
+    return python("-m", "torch.distributed.run", "--nproc-per-node=2", *meeting, *arguments)
 
 
 def error(actual, expected):

@@ -22,7 +22,12 @@ SHARD, IDS = "model-00004-of-000011.safetensors", random_ids(1, 10)
 
 
 def reader_threads():
-    return [thread for thread in threading.enumerate() if thread.name.startswith("kimi-k3")]
+    """A thread's last steps come just after it is waited for."""
+    for _ in range(200):
+        if not (frames := [x for x in sys._current_frames().values() if x.f_code.co_filename == direct_reads.__file__]):
+            break
+        time.sleep(0.005)
+    return frames
 
 
 @pytest.fixture(scope="module")

@@ -12,7 +12,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from kimi_k3 import KimiK3Config, KimiK3ForCausalLM, KimiK3ForConditionalGeneration, KimiK3TextConfig, expert_store
+from kimi_k3 import KimiK3Config, KimiK3ForCausalLM, KimiK3ForConditionalGeneration, KimiK3TextConfig, waves
 from kimi_k3.layers import GatedActivation
 from kimi_k3.moe import Router
 
@@ -140,7 +140,7 @@ def test_bad_arguments(model, options, message):
 def test_waves_of_experts_do_not_change_the_result(model, monkeypatch):
     ids = random_ids(2, 30)
     whole = logits(model, ids)
-    monkeypatch.setattr(expert_store, "WAVE_VALUES", 20 * 64)
+    monkeypatch.setattr(waves, "WAVE_VALUES", 20 * 64)
     assert_equal(logits(model, ids), whole)
 
 

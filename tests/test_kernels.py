@@ -277,8 +277,17 @@ def run_for_target(name, features, script, cache, *arguments):
     subprocess.run([sys.executable, "-c", source, *arguments], env=os.environ | target, check=True)
 
 
+BACKWARD_TESTS = __file__.replace("test_kernels", "test_backward_kernels") + "::test_transposed_linear"
 # The tests of the kernels that are written in vector primitives. The others are plain loops.
-VECTOR_TESTS = ["-q", "-p", "no:cacheprovider", __file__, "-k", "linear or attention or delta_rule or folding"]
+VECTOR_TESTS = [
+    "-q",
+    "-p",
+    "no:cacheprovider",
+    __file__,
+    BACKWARD_TESTS,
+    "-k",
+    "linear or attention or delta_rule or folding",
+]
 needs_avx2 = pytest.mark.skipif("avx2" not in vectors.FEATURES, reason="needs AVX2")
 IN_HALVES = """
 AVX2 = ("pshuf.b", "pmadd.ub.sw", "pmadd.wd")

@@ -30,10 +30,10 @@ from kimi_k3 import (
     KimiK3Model,
     budget,
     disk_matrix,
-    expert_store,
     loading,
     planning,
     slots,
+    waves,
 )
 from kimi_k3.cli.main import main
 from kimi_k3.memory_request import parse_size
@@ -123,7 +123,7 @@ def test_any_budget_gives_the_resident_logits_and_gradients(layouts, layout, dat
 @pytest.mark.parametrize("slots", [0, 1, 7, 24, 96])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_the_cache_does_not_change_a_bit(checkpoint, slots, dtype, monkeypatch):
-    monkeypatch.setattr(expert_store, "WAVE_VALUES", 20 * 64)
+    monkeypatch.setattr(waves, "WAVE_VALUES", 20 * 64)
     model, resident = load(checkpoint(), dtype, device_map=experts_on_disk(*MOE_LAYERS)), load(checkpoint(), dtype)
     placement, ids = model.base_model.placement, random_ids(2, 20)
     placement.plan.spare = slots * placement.cache.slot_size
