@@ -122,8 +122,8 @@ def projection(in_features: int, out_features: int) -> nn.Linear:
 
 
 def bind_ops(model: nn.Module, ops: Ops) -> None:
-    for module in model.modules():
-        if type(module) is nn.Linear:
+    for name, module in model.named_modules():
+        if type(module) is nn.Linear and ".lora_" not in name:  # or loading an adapter would change its rounding
             module.__class__ = Linear
         if isinstance(module, OpsModule):
             module.ops = ops

@@ -106,7 +106,7 @@ def weights_of(module: nn.Module) -> Iterator[tuple[str, int, int]]:
     elif isinstance(module, PackedLinear):
         yield module.format.name, matrix_of(module).nbytes, 0
     else:
-        yield from (("floats", x.nbytes, 0) for x in (*module.parameters(False), *module.buffers(False)))
+        yield from (("floats", x.nbytes, 0) for x in (*module.parameters(False), *module.buffers(False)) if x.numel())
 
 
 def share_of(modules: list[nn.Module]) -> Share:

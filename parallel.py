@@ -35,7 +35,8 @@ def tp_plan(base_model: Any) -> dict[str, str]:
         f"{mlp}.{x}" for mlp, _, end in (name.rpartition(".") for name in packed) if end in MLP_PLAN for x in MLP_PLAN
     }
     usable = {name for name, _ in modules} - packed
-    return {f"layers.*.{name}": style for name, style in TP_PLAN.items() if name in usable}
+    rules = {f"layers.*.{name}": style for name, style in TP_PLAN.items() if name in usable}
+    return rules | {"embed_tokens": "embedding_rowwise"}
 
 
 class Distribution(NamedTuple):
@@ -57,7 +58,7 @@ class Distribution(NamedTuple):
         model._ep_plan = {f"{base}layers.*.block_sparse_moe.experts": "replicate"}
         for name, module in model.named_modules():
             if module is model.get_output_embeddings() and not isinstance(module, PackedLinear):
-                model._tp_plan |= {name: GATHERED, f"{base}embed_tokens": "embedding_rowwise"}
+                model._tp_plan[name] = GATHERED
             if isinstance(module, LatentMoE) and (ranks := self.experts()):
                 if not isinstance(module.experts, PackedExperts):
                     raise ValueError("Expert parallelism is for MXFP4 experts. FSDP alone shards float ones")

@@ -89,7 +89,7 @@ def report_sampling(model: Any, args: argparse.Namespace) -> None:
 
 def make_checkpoint(folder: Path, preset: str, changes: list[str]) -> Path:
     if not (folder / "model.safetensors.index.json").exists():
-        options = [f"--set={change}" for change in changes]
+        options = ["--set", *changes] if changes else []
         subprocess.run([sys.executable, str(GENERATOR), preset, str(folder), *options], check=True)
     return folder
 

@@ -55,24 +55,32 @@ def lora(folder: Path, args: argparse.Namespace) -> None:
 
     @torch.no_grad()
     def forward() -> None:
+        model(ids, use_cache=False)
+
+    def bare_forward() -> None:
         with model.disable_adapter():
-            model(ids, use_cache=False)
+            forward()
 
     step()
-    passes, steps = map(
-        statistics.median, zip(*((seconds(forward), seconds(step)) for _ in range(args.rounds)), strict=True)
-    )
-    beyond = status("VmHWM") - status("RssFile") - before
-    print(
-        f"Forward {passes:.1f} s, step {steps:.1f} s, {steps / passes:.2f} passes. "
-        f"{beyond / 1e9:.2f} GB beside mapped weights"
-    )
+    rounds = [[seconds(work) for work in (forward, step, bare_forward)] for _ in range(args.rounds)]
+    passes, steps, bare = map(statistics.median, zip(*rounds, strict=True))
+    print(f"A step takes {steps:.1f} s: {steps / passes:.2f} forward passes, or {steps / bare:.2f} without the adapter")
+    print(f"Peak memory beside mapped weights: {(status('VmHWM') - status('RssFile') - before) / 1e9:.2f} GB")
     print(base.memory_report(False))
+
+
+def load_peer(folder: Path, dtype: torch.dtype) -> Any:
+    """It wants `A_log` in another shape."""
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, ignore_mismatched_sizes=True)
+    for name, weight in KimiK3ForCausalLM.from_pretrained(folder).named_parameters():
+        if name.endswith("A_log"):
+            model.get_parameter(name.replace("A_log", "forget_gate.A_log")).data.view(-1).copy_(weight.data)
+    return model
 
 
 def full_steps(folder: Path, is_ours: bool, tokens: int, dtype: torch.dtype, rounds: int) -> tuple[float, float, int]:
     """The first loss, the median time and the peak memory."""
-    model = (KimiK3ForCausalLM if is_ours else AutoModelForCausalLM).from_pretrained(folder, dtype=dtype).train()
+    model = (KimiK3ForCausalLM.from_pretrained if is_ours else load_peer)(folder, dtype=dtype).train()
     step = stepper(model, random_ids(model, 1, tokens, 0))
     return step(), statistics.median(seconds(step) for _ in range(rounds)), status("VmHWM")
 

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from . import cpu_formats as formats
+from . import cpu_math as math
 from . import cpu_runtime as runtime
 from . import cpu_tiles as tiles
 
@@ -32,7 +33,7 @@ def pitches(kind: int, columns: int) -> tuple[int, int]:
 
 
 def padding_room(height: int, columns: int) -> int:
-    """The floats that `rows_of` needs."""
+    """The floats that `filled_up` needs."""
     return 0 if columns % STEP == 0 else height * (round_up(columns, STEP) + 1)
 
 
@@ -43,26 +44,36 @@ def block_height(tokens: int, columns: int) -> int:
 
 
 @helper
-def rows_of(kind: int, codes: int, scales: int, columns: int, top: int, height: int, spare: int) -> Rows:
-    """The inner loops read whole steps, so rows that end within one are copied to `spare` and filled up."""
-    (code_pitch, scale_pitch), padded = pitches(kind, columns), round_up(columns, STEP)
-    codes, scales = codes + top * code_pitch, scales + top * scale_pitch
-    if padded == columns:
-        return Rows(kind, codes, code_pitch, scales, scale_pitch, height, padded // STEP)
+def rows_of(kind: int, codes: int, scales: int, columns: int, top: int, height: int) -> Rows:
+    """With their whole steps, where they lie."""
+    code_pitch, scale_pitch = pitches(kind, columns)
+    return Rows(
+        kind, codes + top * code_pitch, code_pitch, scales + top * scale_pitch, scale_pitch, height, columns // STEP
+    )
+
+
+@helper
+def filled_up(rows: Rows, columns: int, first_step: int, spare: int) -> Rows:
+    """The inner loops read whole steps, so rows that end within one are copied to `spare`, from this step on."""
+    kind, height, rest = rows.kind, rows.height, columns - first_step * STEP
+    (code_length, scale_length), padded = pitches(kind, rest), round_up(rest, STEP)
     long_codes, long_scales = pitches(kind, padded)
-    pad_rows(codes, code_pitch, height, long_codes, spare)
-    pad_rows(scales, scale_pitch, height, long_scales, spare + height * long_codes)
+    codes, scales = rows.codes + rows.code_pitch - code_length, rows.scales + rows.scale_pitch - scale_length
+    for row in range(height):
+        pad_row(codes + row * rows.code_pitch, code_length, long_codes, spare + row * long_codes)
+        pad_row(
+            scales + row * rows.scale_pitch, scale_length, long_scales, spare + height * long_codes + row * long_scales
+        )
     return Rows(kind, spare, long_codes, spare + height * long_codes, long_scales, height, padded // STEP)
 
 
 @helper
-def pad_rows(source: int, length: int, rows: int, padded: int, target: int) -> None:
-    for row in range(rows):
-        old, new = octets(source + row * length), octets(target + row * padded)
-        for i in range(length):
-            new[i] = old[i]
-        for i in range(length, padded):
-            new[i] = 0
+def pad_row(source: int, length: int, padded: int, target: int) -> None:
+    old, new = octets(source), octets(target)
+    for i in range(length):
+        new[i] = old[i]
+    for i in range(padded - length):
+        octets(target + length)[i] = 0
 
 
 @helper
@@ -81,6 +92,19 @@ def few_tokens(rows: Rows, x: int, tokens: int, sums: int) -> None:
             rows.kind, tokens * (part + 1) // passes - first, rows.codes, rows.code_pitch, rows.scales,
             rows.scale_pitch, rows.height, rows.steps, x + 4 * first * words, tokens, sums + 4 * first * tiles.FEW_ROWS,
         )  # fmt: skip
+
+
+@helper
+def few_tokens_of_any_width(rows: Rows, columns: int, x: int, tokens: int, sums: int, more: int, spare: int) -> None:
+    """Only a last, partial step is copied. Its sums go to `more` first."""
+    if rows.steps:
+        few_tokens(rows, x, tokens, sums)
+    if columns % STEP:
+        last = x + 4 * rows.steps * tokens * formats.STEP_WORDS[rows.kind]
+        few_tokens(filled_up(rows, columns, rows.steps, spare), last, tokens, more if rows.steps else sums)
+        for token in range(tokens if rows.steps else 0):
+            offset = 4 * token * tiles.FEW_ROWS
+            math.add_scaled(sums + offset, math.ONE, more + offset, rows.height)
 
 
 @helper

@@ -78,7 +78,9 @@ def fold(
     sums = line + 4 * (padded + dim)
     queries = sums + 4 * FOLDED_ROWS * padded
     for head in runtime.share(part, parts, heads):
-        weights = blocks.rows_of(kind, matrix[0], matrix[1], rank, head * height, own, queries + 4 * FOLDED_ROWS * dim)
+        weights = blocks.rows_of(kind, matrix[0], matrix[1], rank, head * height, own)
+        if rank % STEP:
+            weights = blocks.filled_up(weights, rank, 0, queries + 4 * FOLDED_ROWS * dim)
         for first in range(0, tokens, FOLDED_ROWS):
             count = min(FOLDED_ROWS, tokens - first)
             runtime.clear(sums, count * padded)

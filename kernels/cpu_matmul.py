@@ -201,10 +201,9 @@ def multiply_share(work: Product, part: int, parts: int, tapers: int, room: int,
         matrix, bottom = integers(addresses + 16 * job[MATRIX]), min(work.rows, (end - before) // cost * UNIT_ROWS)
         tallest = blocks.block_height(job[TOKENS], work.columns)
         for top in range(max(0, begin - before) // cost * UNIT_ROWS, bottom, tallest):
-            height, spare = min(tallest, bottom - top), room + 4 * (SUMS_ROOM + BLOCK_ROOM)
-            rows = blocks.rows_of(work.kind, matrix[0], matrix[1], work.columns, top, height, spare)
-            x = work.laid + 4 * job[SLOT] * rows.steps * formats.STEP_WORDS[work.kind]
-            multiply_block(rows, x, job[TOKENS], room, out, job[FIRST] * work.rows + top, work.spacing * work.rows)
+            rows = blocks.rows_of(work.kind, matrix[0], matrix[1], work.columns, top, min(tallest, bottom - top))
+            x = work.laid + 4 * job[SLOT] * (round_up(work.columns, STEP) // STEP) * formats.STEP_WORDS[work.kind]
+            multiply_block(work, rows, x, job[TOKENS], room, out, job[FIRST] * work.rows + top)
         record += 8 * JOB_FIELDS
 
 
@@ -214,12 +213,14 @@ def boundary(whole: int, part: int, parts: int, tapers: int) -> int:
 
 
 @helper
-def multiply_block(rows: blocks.Rows, x: int, tokens: int, sums: int, out: int, first: int, pitch: int) -> None:
-    block, few = sums + 4 * SUMS_ROOM, tokens <= FEW_TOKENS
+def multiply_block(work: Product, rows: blocks.Rows, x: int, tokens: int, sums: int, out: int, first: int) -> None:
+    block, spare = sums + 4 * SUMS_ROOM, sums + 4 * (SUMS_ROOM + BLOCK_ROOM)
+    few, pitch = tokens <= FEW_TOKENS, work.spacing * work.rows
     if few:
-        blocks.few_tokens(rows, x, tokens, sums)
+        blocks.few_tokens_of_any_width(rows, work.columns, x, tokens, sums, block, spare)
     else:
-        blocks.many_tokens(rows, x, tokens, sums, block)
+        whole = blocks.filled_up(rows, work.columns, 0, spare) if work.columns % STEP else rows
+        blocks.many_tokens(whole, x, tokens, sums, block)
     for start in range(0, tokens, PANEL):
         present = min(PANEL, tokens - start)
         if not few:

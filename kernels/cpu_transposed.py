@@ -139,8 +139,8 @@ def decode_panels(
                 tiles.decode_row(kind, row_codes, row_scales, 0, width // STEP, line)
             else:  # the decoders read whole steps. The scales of the padding lie in the unused part of the ones
                 long_codes, long_scales = blocks.pitches(kind, padded)
-                blocks.pad_rows(row_codes, code_length, 1, long_codes, spare)
-                blocks.pad_rows(row_scales, scale_length, 1, long_scales, room + 4 * (ONES + 1))
+                blocks.pad_row(row_codes, code_length, long_codes, spare)
+                blocks.pad_row(row_scales, scale_length, long_scales, room + 4 * (ONES + 1))
                 tiles.decode_row(kind, spare, room + 4 * (ONES + 1), 0, padded // STEP, line)
         for panel in range(padded // PANEL):
             store_word(lines + 4 * panel * PANEL, paired, room + 4 * (DECODED + (panel * DEPTH + word) * PANEL))

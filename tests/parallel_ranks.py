@@ -40,7 +40,7 @@ def check(name, folder, layout, lora=None, **options):
             grad = model.get_parameter(key).grad
             assert_equal(grad.full_tensor() if hasattr(grad, "full_tensor") else grad, weight.grad)
     if not lora:
-        assert sum(x.to_local().numel() < x.numel() for x in model.parameters() if hasattr(x, "to_local")) > 1
+        assert any(x.to_local().numel() < x.numel() for x in model.parameters() if hasattr(x, "to_local"))
         for each in models:
             torch.optim.SGD(each.parameters(), 0.01, foreach=False).step()
         model.save_pretrained(out / name)

@@ -53,7 +53,8 @@ def test_the_demo_model_cannot_do_it():
 
 
 @pytest.mark.parametrize(
-    ("script", "options"), [("lora", []), ("qlora", []), ("lora", ["--targets", "w1", "w2", "w3", "--rate", "0.01"])]
+    ("script", "options"),
+    [("lora", []), ("qlora", []), ("lora", ["--targets", "w1", "w2", "w3", "--rate", 0.01, "--epochs", 8])],
 )
 def test_an_adapter_learns_it(files, tmp_path, script, options):
     python(ROOT / "examples" / f"{script}.py", *files, tmp_path, "--epochs", 2, "--batch", 8, "--rate", 0.003, *options)
