@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .layers import NO_MERGE
+from .layers import NO_MERGE, active_adapters
 from .ops_reference import runs
 
 DEFAULT_TARGETS = ["q_proj", "v_proj", "q_b_proj", "kv_a_proj_with_mqa"]  # queries and values, as for Llama
@@ -71,10 +71,6 @@ class LowRank(NamedTuple):
     def delta(self, expert: int) -> Tensor:
         block = expert % len(self.a)
         return self.scaling * self.b[block].float() @ self.a[block].float()
-
-
-def active_adapters(wrapper: Any) -> list[str]:
-    return [] if wrapper.disable_adapters else [name for name in wrapper.active_adapters if name in wrapper.lora_A]
 
 
 def low_ranks(site: Any, prepare: Callable[[Tensor], Tensor] | None = None) -> Iterator[LowRank]:

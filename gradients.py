@@ -54,7 +54,10 @@ def spare_inputs(reference: Callable[..., Any], structure: Any, leaves: Any) -> 
 
 
 def weight_gradient(ops: Any, grad: Tensor, x: Tensor) -> Tensor:
-    return ops.transposed_linear(grad.reshape(-1, grad.shape[-1]).T, x.reshape(-1, x.shape[-1]).to(grad.dtype))
+    grad, x = grad.reshape(-1, grad.shape[-1]), x.reshape(-1, x.shape[-1]).to(grad.dtype)
+    if x.shape[1] * 8 < min(grad.shape):  # as for LoRA's second matrix: copying the result is less than copying `grad`
+        return ops.transposed_linear(x.T, grad).T
+    return ops.transposed_linear(grad.T, x)
 
 
 class Product(torch.autograd.Function):

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from .cache import KDALayer, KDAState
 from .configuration_kimi_k3 import KimiK3TextConfig
-from .layers import OpsModule, RMSNorm, projection
+from .layers import OpsModule, RMSNorm, project, projection
 from .sequences import Sequences
 
 L2_EPS = 1e-6
@@ -51,20 +51,21 @@ class KimiDeltaAttention(OpsModule):
         if memory is not None:
             memory.is_changing = True
         heads = (*x.shape[:2], self.num_heads, self.head_dim)
-        q, q_history = self.q_conv1d(self.q_proj(x), state.q_history, sequences)
-        k, k_history = self.k_conv1d(self.k_proj(x), state.k_history, sequences)
-        v, v_history = self.v_conv1d(self.v_proj(x), state.v_history, sequences)
+        q, q_history = self.q_conv1d(project(self.q_proj, x), state.q_history, sequences)
+        k, k_history = self.k_conv1d(project(self.k_proj, x), state.k_history, sequences)
+        v, v_history = self.v_conv1d(project(self.v_proj, x), state.v_history, sequences)
         q, k = self.with_length(q.view(heads), self.head_dim**-0.5), self.with_length(k.view(heads), 1.0)
-        gate_inputs = (self.f_b_proj(self.f_a_proj(x)), self.b_proj(x), self.dt_bias, self.A_log, self.gate_lower_bound)
-        decay, beta = self.ops.delta_gates(*gate_inputs, sequences.real, sequences.starts)
+        z, b = project(self.f_b_proj, project(self.f_a_proj, x)), project(self.b_proj, x)
+        settings = (self.dt_bias, self.A_log, self.gate_lower_bound)
+        decay, beta = self.ops.delta_gates(z, b, *settings, sequences.real, sequences.starts)
         output, recurrent = self.ops.delta_rule(q, k, v.view(heads), decay, beta, state.recurrent)
         if memory is not None:
             memory.state = KDAState(q_history, k_history, v_history, recurrent)
             if torch.is_grad_enabled():  # autograd may hold these, and a later step's kernels overwrite the cache's
                 memory.map_tensors(Tensor.clone)
             memory.advance(x.shape[1])
-        gate = self.g_proj(x) if self.full_rank_gate else self.g_b_proj(self.g_a_proj(x))
-        return self.o_proj(self.ops.sigmoid_gate(self.o_norm(output).flatten(2), gate))
+        gate = project(self.g_proj, x) if self.full_rank_gate else project(self.g_b_proj, project(self.g_a_proj, x))
+        return project(self.o_proj, self.ops.sigmoid_gate(self.o_norm(output).flatten(2), gate))
 
     def with_length(self, x: Tensor, length: float) -> Tensor:
         """Scale each head to this Euclidean length, which is an RMS norm with other constants."""

@@ -141,6 +141,30 @@ def is_plain(module: nn.Module) -> bool:
     return is_bare and not is_hooked(module)
 
 
+def active_adapters(wrapper: Any) -> list[str]:
+    return [] if wrapper.disable_adapters else [name for name in wrapper.active_adapters if name in wrapper.lora_A]
+
+
+def project(linear: Any, x: Tensor) -> Tensor:
+    """`linear(x)`, but with PEFT's plain LoRA on a bf16 input computed as autocast would, on the kernels.
+
+    PEFT's own float32 copies of each input and output take a tenth of a training step on a CPU, and 1 GB.
+    """
+    kind = type(linear)
+    if x.dtype != torch.bfloat16 or (kind.__module__, kind.__name__) != ("peft.tuners.lora.layer", "Linear"):
+        return linear(x)
+    ops, names = getattr(linear.base_layer, "ops", Ops()), active_adapters(linear)
+    factors = [matrices[name] for name in names for matrices in (linear.lora_A, linear.lora_B)]
+    is_ordinary = all(map(is_plain, factors)) and not (is_hooked(linear) or linear.merged or linear.lora_variant)
+    if not (is_ordinary and ops.has_kernels_for(x, *(factor.weight for factor in factors))):
+        return linear(x)
+    result = linear.base_layer(x)
+    for name, a, b in zip(names, factors[::2], factors[1::2], strict=True):
+        low = ops.linear(linear.lora_dropout[name](x), a.weight.to(x.dtype))
+        result = ops.add(result, ops.linear(low * linear.scaling[name], b.weight.to(x.dtype)))
+    return result
+
+
 def matrix_of(linear: nn.Linear) -> Any:
     if not isinstance(linear, PackedLinear):
         return linear.weight
@@ -186,7 +210,7 @@ class MLP(nn.Module):
         self.act_fn = GatedActivation(config)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(self.act_fn(self.gate_proj(x), self.up_proj(x)))
+        return project(self.down_proj, self.act_fn(project(self.gate_proj, x), project(self.up_proj, x)))
 
 
 def residual_scorer(config: KimiK3TextConfig) -> tuple[RMSNorm | None, nn.Linear | None]:

@@ -6,7 +6,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from .cache import LatentLayer
 from .configuration_kimi_k3 import KimiK3TextConfig
-from .layers import OpsModule, RMSNorm, is_plain, matrix_of, projection
+from .layers import OpsModule, RMSNorm, is_plain, matrix_of, project, projection
 from .ops_reference_mla import group_rows, ungroup_rows, visible_keys
 from .sequences import Sequences
 
@@ -50,14 +50,17 @@ class LatentAttention(OpsModule):
     ) -> tuple[Tensor, Tensor | None]:
         """The output, for every position or the last, and the attention weights where the implementation gives them."""
         every, x = x, x[:, -1:] if last_only else x
-        query = self.q_b_proj(self.q_a_layernorm(self.q_a_proj(x))) if self.low_rank_query else self.q_proj(x)
-        latent, shared_key = self.kv_a_proj_with_mqa(every).split([self.rank, self.shared_dim], dim=-1)
+        if self.low_rank_query:
+            query = project(self.q_b_proj, self.q_a_layernorm(project(self.q_a_proj, x)))
+        else:
+            query = project(self.q_proj, x)
+        latent, shared_key = project(self.kv_a_proj_with_mqa, every).split([self.rank, self.shared_dim], dim=-1)
         parts = [self.kv_a_layernorm(latent), shared_key]
         latents = torch.cat(parts, dim=-1) if memory is None else memory.append(parts, self.ops)
         attend = self.over_latents if self.should_fold(x.shape[1], latents.shape[1]) else self.over_heads
         output, weights = attend(query.unflatten(-1, (self.num_heads, self.key_dim)), latents, sequences)
-        output = output.flatten(2)
-        return self.o_proj(self.ops.sigmoid_gate(output, self.g_proj(x)) if self.gated else output), weights
+        output = self.ops.sigmoid_gate(output.flatten(2), project(self.g_proj, x)) if self.gated else output.flatten(2)
+        return project(self.o_proj, output), weights
 
     def should_fold(self, new_tokens: int, all_tokens: int) -> bool:
         """Whether attending over the latents is less work, for each cached token, than expanding it."""
@@ -67,7 +70,7 @@ class LatentAttention(OpsModule):
 
     def over_heads(self, query: Tensor, latents: Tensor, sequences: Sequences) -> tuple[Tensor, Tensor | None]:
         latent, shared_key = latents.split([self.rank, self.shared_dim], dim=-1)
-        expanded = self.kv_b_proj(latent).unflatten(-1, (self.num_heads, -1))
+        expanded = project(self.kv_b_proj, latent).unflatten(-1, (self.num_heads, -1))
         own_key, value = expanded.split([self.own_dim, self.value_dim], dim=-1)
         key = torch.cat([own_key, shared_key.unsqueeze(2).expand(-1, -1, self.num_heads, -1)], dim=-1)
         return self.attend(query, key, value, sequences)

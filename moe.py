@@ -9,7 +9,7 @@ from .adapters import AdapterSite, HasSites, LowRank, adapt, low_ranks
 from .configuration_kimi_k3 import KimiK3TextConfig
 from .expert_parallel import Exchange, ExpertGroup
 from .expert_store import FloatExperts, PackedExperts, matrix_shapes
-from .layers import MLP, GatedActivation, OpsModule, RMSNorm, projection
+from .layers import MLP, GatedActivation, OpsModule, RMSNorm, project, projection
 from .ops_reference import RoutingRule
 from .waves import Wave
 
@@ -60,7 +60,7 @@ class LatentMoE(OpsModule, HasSites):
         """The output, and the router's logits `[batch * tokens, experts]`. Padding visits no expert."""
         tokens = x.flatten(0, -2)
         logits, weights, chosen = self.gate(tokens)
-        latents = tokens if self.routed_expert_down_proj is None else self.routed_expert_down_proj(tokens)
+        latents = tokens if self.routed_expert_down_proj is None else project(self.routed_expert_down_proj, tokens)
         exchange = self.ranks and Exchange(self.ranks, tokens)
         wanted = None if real is None else real.reshape(-1, 1).expand_as(chosen)
         if exchange:
@@ -74,7 +74,7 @@ class LatentMoE(OpsModule, HasSites):
             output = self.routed_expert_norm(output)
         output = self.ops.cast(output, x.dtype)
         if self.routed_expert_up_proj is not None:
-            output = self.routed_expert_up_proj(output)
+            output = project(self.routed_expert_up_proj, output)
         if shared is not None:
             output = self.ops.add(output, shared)
         return output.view_as(x), logits

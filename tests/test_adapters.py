@@ -8,6 +8,8 @@ from helpers import assert_equal, gradients, load, logits, random_ids, stored
 from peft import IA3Config, LoraConfig, PeftModel, get_peft_model
 
 from kimi_k3.cli.main import main
+from kimi_k3.expert_store import FloatExperts
+from kimi_k3.layers import project
 
 IDS = random_ids(2, 12)
 EACH, SHARED = ["w1", "w2", "w3"], ["layer_w1", "layer_w2", "layer_w3"]
@@ -25,8 +27,6 @@ def adapted(model, targets, size=0.05, **options):
 @pytest.fixture(scope="module")
 def decoded(checkpoint, tmp_path_factory):
     """`tiny` with its experts as floats."""
-    from kimi_k3.expert_store import FloatExperts
-
     model, folder = load(checkpoint()), tmp_path_factory.mktemp("decoded")
     for layer in model.base_model.layers[1:]:
         packed, floats = layer.block_sparse_moe.experts, FloatExperts(model.config.text_config)
@@ -77,6 +77,18 @@ def test_expert_adapters_change_in_a_step_and_load_again(checkpoint, tmp_path, t
     assert torch.equal(logits(PeftModel.from_pretrained(load(checkpoint()), tmp_path), IDS), want)
     (direct := load(checkpoint())).load_adapter(str(tmp_path))
     assert torch.equal(logits(direct, IDS), want)
+
+
+def test_lora_on_a_bf16_model_is_pefts_to_rounding_and_steps_aside_for_hooks(checkpoint):
+    model, calls = adapted(load(checkpoint(), "auto"), "all-linear"), []
+    linear, x = model.get_base_model().base_model.layers[0].mlp.up_proj, torch.randn(2, 90, 128).bfloat16()
+    fused, pefts = project(linear, x), linear(x)
+    assert_equal(fused, pefts, 2**-7)
+    found, wanted = (gradients(linear, y.float().square().sum()) for y in (fused, pefts))
+    for name in wanted:
+        assert_equal(found[name], wanted[name], 2**-6)
+    linear.lora_A["default"].register_forward_hook(lambda *_: calls.append(1))
+    assert torch.equal(project(linear, x), pefts) and calls
 
 
 def test_all_linear_and_the_default_targets_leave_packed_experts_alone(checkpoint):
