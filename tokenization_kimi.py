@@ -73,7 +73,7 @@ class TikTokenTokenizer(PreTrainedTokenizer):
         if kwargs.get("keep_added_tokens"):
             added |= declared
         self._ranks, self._token_bytes = ranks, list(ranks)
-        self._bpe = tiktoken.Encoding("kimi-k3", pat_str=SPLIT_PATTERN, mergeable_ranks=ranks, special_tokens={})
+        self.model = tiktoken.Encoding("kimi-k3", pat_str=SPLIT_PATTERN, mergeable_ranks=ranks, special_tokens={})
         named = {f"{role}_token": f"[{role.upper()}]" for role in ("bos", "eos", "unk", "pad")}
         kwargs.pop("additional_special_tokens", None)
         kwargs["extra_special_tokens"] = [t.content for t in added.values() if t.special]
@@ -96,6 +96,15 @@ class TikTokenTokenizer(PreTrainedTokenizer):
         self._added_pattern = _any_of(token.content for token in added.values())
         words = [token.content for index, token in added.items() if not token.special and index not in self._controls]
         self._word_pattern = _any_of(words) if words else None
+
+    # llama.cpp's converter reads these two, and `model`, by the released tokenizer's names.
+    @property
+    def special_tokens(self) -> dict[str, int]:
+        return self.get_added_vocab()
+
+    @property
+    def eos_id(self) -> int:
+        return self.eos_token_id
 
     @property
     def vocab_size(self) -> int:
@@ -132,7 +141,7 @@ class TikTokenTokenizer(PreTrainedTokenizer):
         ids: list[int] = []
         for piece in _safe_pieces(text):
             for position, part in enumerate(pattern.split(piece) if pattern else [piece]):
-                ids += [self._added_tokens_encoder[part]] if position % 2 else self._bpe.encode_ordinary(part)
+                ids += [self._added_tokens_encoder[part]] if position % 2 else self.model.encode_ordinary(part)
         return ids
 
     def _encode_plus(self, text: Any, text_pair: Any = None, **kwargs: Any) -> BatchEncoding:

@@ -11,7 +11,9 @@ from helpers import ROOT
 from kimi_k3.cli.main import main
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/usage.md", "docs/chat.md", "docs/demo.md", "docs/memory.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/usage.md", "docs/chat.md", "docs/demo.md", "docs/memory.md", "docs/training.md"]
+)
 def test_samples(page, tmp_path):
     samples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), flags=re.DOTALL)
     assert main(["attach", "demo", str(tmp_path / "my-k3")]) == 0

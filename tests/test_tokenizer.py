@@ -272,3 +272,13 @@ def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(ValueError, match="cannot read the vocabulary") as error:
         TikTokenTokenizer.from_pretrained(tmp_path)
     assert str(tmp_path / "tiktoken.model") in str(error.value)
+
+
+def test_what_llama_cpps_converter_reads(tmp_path):
+    small_tokenizer().save_pretrained(tmp_path)
+    tokenizer = TikTokenTokenizer.from_pretrained(tmp_path)
+    assert len(tokenizer.model._mergeable_ranks) + len(tokenizer.special_tokens) == len(tokenizer)
+    assert tokenizer.special_tokens["[EOS]"] == tokenizer.eos_id
+    assert (
+        not list(tmp_path.glob("*.jinja")) and "chat_template" not in (tmp_path / "tokenizer_config.json").read_text()
+    )
