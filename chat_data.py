@@ -33,6 +33,9 @@ def encode_line(line: str, tokenizer: Any, max_length: int | None) -> dict[str, 
     messages = record.get("messages") if isinstance(record, dict) else None
     if not (isinstance(messages, list) and messages and all(isinstance(message, dict) for message in messages)):
         raise ValueError('expected an object such as {"messages": [{"role": "user", "content": "..."}, ...]}')
+    for index, message in enumerate(messages, 1):
+        if message.get("content") is None and not message.keys() & {"tool_calls", "tools"}:
+            raise ValueError(f'message {index} has no "content"')
     options = {"tools": record.get("tools"), **(record.get("chat_template_kwargs") or {})}
     chat = tokenizer.apply_chat_template(messages, return_assistant_tokens_mask=True, **options)
     ids, marks = chat["input_ids"], chat["assistant_masks"]

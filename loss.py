@@ -14,8 +14,11 @@ LOGITS_AT_A_TIME = 1 << 25
 
 
 def is_long(hidden: Tensor, head: nn.Module, vocab_size: int) -> bool:
-    """A head that FSDP gathers by itself must be called equally often on every rank, so it takes all at once."""
-    return hidden.shape[:-1].numel() * vocab_size > LOGITS_AT_A_TIME and not hasattr(head, "unshard")
+    if hasattr(head, "unshard"):  # FSDP gathers it by itself, so every rank must call it equally often
+        return False
+    if hasattr(head, "disable_adapters") and (head.disable_adapters or not torch.is_grad_enabled()):
+        return False  # another adapter may be active by the time that the logits are used
+    return hidden.shape[:-1].numel() * vocab_size > LOGITS_AT_A_TIME
 
 
 def chunked_loss(
@@ -44,29 +47,40 @@ def chunked_loss(
     return torch.stack([checkpoint(of_chunk, *chunk, use_reentrant=False) for chunk in chunks]).sum()
 
 
-class LazyLogits(Tensor):
+def lazy_logits(hidden: Tensor, head: nn.Module, vocab_size: int) -> Tensor:
     """The logits beside a chunked loss. They are computed, as float32, only if something uses them."""
+    kind, has_gradients = hidden.device.type, torch.is_grad_enabled()
+    autocast = torch.autocast(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
 
-    compute: Callable[[], Tensor]
-    UNCOMPUTED = ("shape", "dtype", "device", "ndim", "size", "dim", "numel", "is_floating_point", "requires_grad")
+    def apply_head(rows: Tensor) -> Tensor:
+        with autocast, torch.set_grad_enabled(has_gradients):
+            return head(rows).float()
+
+    logits = _Edge.apply(hidden, apply_head, vocab_size)
+    logits.compute = functools.cache(functools.partial(apply_head, hidden))
+    return logits
+
+
+class _Edge(torch.autograd.Function):
+    """Carries the gradient of what takes lazy logits without calling torch on them first: a custom `Function`."""
 
     @staticmethod
-    def __new__(cls: Any, hidden: Tensor, head: nn.Module, vocab_size: int) -> Any:
-        shape, kind = (*hidden.shape[:-1], vocab_size), hidden.device.type
-        logits = Tensor._make_wrapper_subclass(cls, shape, dtype=torch.float32, device=hidden.device)
-        autocast = torch.autocast(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
-        has_gradients = torch.is_grad_enabled()
+    def forward(ctx: Any, hidden: Tensor, apply_head: Callable[[Tensor], Tensor], vocab_size: int) -> Tensor:
+        ctx.rows, ctx.apply_head = hidden.detach(), apply_head
+        shape = (*hidden.shape[:-1], vocab_size)
+        return Tensor._make_wrapper_subclass(LazyLogits, shape, dtype=torch.float32, device=hidden.device)  # type: ignore[arg-type]
 
-        @functools.cache
-        def compute() -> Tensor:
-            with autocast, torch.set_grad_enabled(has_gradients):
-                return head(hidden).float()
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        ctx.apply_head(rows := ctx.rows.detach().requires_grad_()).backward(grad)
+        return rows.grad, None, None
 
-        logits.compute = compute
-        return logits
 
-    def __init__(self, *_: Any) -> None:
-        super().__init__()
+class LazyLogits(Tensor):
+    compute: Callable[[], Tensor]
+    # FSDP and DDP look at every output.
+    UNCOMPUTED = ("shape", "dtype", "device", "ndim", "size", "dim", "numel", "is_floating_point")
+    UNCOMPUTED += ("requires_grad", "grad_fn", "register_hook", "_backward_hooks")  # type: ignore[assignment]
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -39,8 +39,10 @@ def wrapper_change(name: str, wrapper: Any) -> Change:
     base = wrapper.get_base_layer()
     if type(base) not in (Linear, PackedLinear, nn.Linear, nn.Embedding):
         raise ValueError(f"{name} is a {type(base).__name__}. Load the adapter on the unquantized model to merge it")
-    if not hasattr(wrapper, "lora_A") or any(wrapper.lora_bias.values()) or wrapper.merged:
-        raise ValueError(f"{name} is merged already, has a bias or is not LoRA. Use PEFT's merge_and_unload")
+    if not hasattr(wrapper, "lora_A") or any(wrapper.lora_bias.values()):
+        raise ValueError(f"{name} is not LoRA without a bias. Use PEFT's merge_and_unload")
+    if wrapper.merged:
+        raise ValueError(f"{name} is merged already. Call unmerge_adapter first")
     names = [] if wrapper.disable_adapters else [x for x in wrapper.active_adapters if x in wrapper.r]
 
     def delta(_: int, values: Tensor) -> Tensor:
@@ -117,5 +119,6 @@ def merge_adapters(model: Any, allow_rounding: bool) -> None:
     for name, module in list(model.named_modules()):  # what PEFT trained whole
         if hasattr(module, "unload_and_optionally_merge_module") and hasattr(module, "original_module"):
             model.set_submodule(name, module.unload_and_optionally_merge_module(True, False, None))
-    vars(model).pop("peft_config", None)
+    # The PeftModel shares this, and could otherwise save an empty adapter over a good one.
+    vars(model).pop("peft_config", {}).clear()
     model._hf_peft_config_loaded = False

@@ -18,7 +18,7 @@ from .configuration_kimi_k3 import MLA, KimiK3Config, KimiK3TextConfig
 from .generation import CACHE_KEY, KimiK3GenerationMixin
 from .kda import KimiDeltaAttention
 from .layers import MLP, OpsModule, RMSNorm, attend_to_residuals, is_hooked, projection, residual_scorer
-from .loss import LazyLogits, chunked_loss, is_long
+from .loss import chunked_loss, is_long, lazy_logits
 from .mla import LatentAttention
 from .moe import LatentMoE
 from .ops import Ops
@@ -251,7 +251,7 @@ class KimiK3ForCausalLM(KimiK3GenerationMixin, KimiK3PreTrainedModel):
         hidden, head = outputs.last_hidden_state[:, kept], self.get_output_embeddings()
         if labels is not None and is_long(hidden, head, words := self.config.get_text_config().vocab_size):
             loss: Tensor | None = chunked_loss(hidden, labels, head, self.loss_function, words, **kwargs)
-            logits: Tensor = LazyLogits(hidden, head, words)
+            logits = lazy_logits(hidden, head, words)
         else:
             logits = head(hidden)
             loss = None if labels is None else self.loss_function(logits, labels, logits.shape[-1], **kwargs)

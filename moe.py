@@ -1,11 +1,12 @@
 """The latent mixture of experts."""
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .adapters import AdapterSite, HasSites, LowRank, adapt, low_ranks
+from .adapters import AdapterSite, HasSites, LowRank, adapt, check_layout, low_ranks
 from .configuration_kimi_k3 import KimiK3TextConfig
 from .expert_parallel import Exchange, ExpertGroup
 from .expert_store import FloatExperts, PackedExperts, matrix_shapes
@@ -78,6 +79,10 @@ class LatentMoE(OpsModule, HasSites):
         if shared is not None:
             output = self.ops.add(output, shared)
         return output.view_as(x), logits
+
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any) -> None:
+        check_layout(state_dict, f"{prefix}experts.", isinstance(self.experts, PackedExperts))
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
     def sorted_choices(self, chosen: Tensor, wanted: Tensor | None) -> Sequence[Tensor]:
         choices = self.ops.sort_choices(chosen, self.num_experts)

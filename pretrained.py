@@ -16,7 +16,7 @@ from transformers import PreTrainedModel
 from transformers import initialization as init
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME
 
-from .adapters import HOW_TO_ADAPT, AdapterSite, check_targets, register_default_targets
+from .adapters import HOW_TO_ADAPT, AdapterSite, check_targets, guard_merging, register_default_targets
 from .backends import choose_backend
 from .checkpoint import read_index
 from .expert_store import FloatExperts, PackedExperts
@@ -84,6 +84,7 @@ class KimiK3PreTrainedModel(PreTrainedModel):
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "peft_config":
             check_targets(value)
+            guard_merging(self)
         super().__setattr__(name, value)
 
     def merge_adapters(self, allow_rounding: bool = False) -> "KimiK3PreTrainedModel":

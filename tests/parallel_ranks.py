@@ -9,9 +9,12 @@ from helpers import assert_equal, greedy, load, logits, random_ids
 from peft import LoraConfig, get_peft_model
 from transformers.distributed import DistributedConfig
 
+from kimi_k3 import loss
+
 packed, floats, prepared, out = map(Path, sys.argv[1:])
 dist.init_process_group("gloo")
 rank = dist.get_rank()
+loss.LOGITS_AT_A_TIME = 8 * 384  # so that one rank's loss is chunked, and the other's is not
 # One token chooses too few experts to keep both ranks busy in every layer.
 BATCHES = [random_ids(2, 11, seed=1), random_ids(1, 2, seed=2)]
 

@@ -1,5 +1,6 @@
 """LoRA on the experts and on packed trunks, and merging."""
 
+import contextlib
 import copy
 
 import pytest
@@ -155,7 +156,7 @@ def test_a_merge_that_rounds_an_adapter_away_is_refused(checkpoint, prepared, tm
 
 def test_a_forced_merge_gives_the_nearest_packed_experts(checkpoint, decoded):
     packed, floats = (adapted(load(folder), SHARED) for folder in (checkpoint(), decoded))
-    floats.merge_adapters().pack_experts()
+    (floats := floats.merge_adapters()).pack_experts()
     assert_equal(logits(packed.merge_adapters(allow_rounding=True), IDS), logits(floats, IDS))
 
 
@@ -168,3 +169,36 @@ def test_a_packed_projections_weight_reads_as_its_values(prepared):
     model = adapted(model, "all-linear", size=0, use_dora=True)
     assert_equal(logits(model, IDS), want)
     assert torch.equal(logits(model.unload(), IDS), want)
+
+
+def test_no_merge_costs_a_saved_adapter(checkpoint, tmp_path):
+    model = adapted(load(checkpoint()), ["o_proj", "w1"])
+    want = logits(model, IDS)
+    with pytest.raises(ValueError, match="merge_adapters"):
+        model.merge_and_unload()
+    model.save_pretrained(tmp_path)
+    model.merge_adapters(allow_rounding=True)
+    with contextlib.suppress(KeyError, IndexError):
+        model.save_pretrained(tmp_path)
+    assert_equal(logits(PeftModel.from_pretrained(load(checkpoint()), tmp_path), IDS), want)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_an_adapter_for_the_other_kind_of_experts_is_refused(checkpoint, decoded, tmp_path):
+    for source, target in (checkpoint(), decoded), (decoded, checkpoint()):
+        adapted(load(source), ["w1"]).save_pretrained(tmp_path)
+        with pytest.raises(ValueError, match="experts, and this model's are"):
+            PeftModel.from_pretrained(load(target), tmp_path)
+
+
+def test_several_adapters_on_the_experts(checkpoint):
+    model = adapted(load(checkpoint()), ["w1"])
+    model.add_adapter("second", LoraConfig(r=3, target_modules=["w1"]))
+    model.add_adapter("normal", LoraConfig(r=8, target_modules=["w1"], init_lora_weights="gaussian"))
+    drawn = model.get_base_model().base_model.layers[1].block_sparse_moe.experts.w1.lora_A
+    spreads = {name: x.weight.std().item() for name, x in drawn.items()}
+    assert spreads == pytest.approx({"default": 192**-0.5, "second": 192**-0.5, "normal": 1 / 8}, rel=0.1)
+    with pytest.raises(ValueError, match="adapter_names"):
+        model.eval()(IDS, adapter_names=["second"] * 2)
+    with pytest.raises(ValueError, match="plain LoRA"):
+        model.add_adapter("dora", LoraConfig(target_modules=["w1"], use_dora=True))

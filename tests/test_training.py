@@ -40,6 +40,20 @@ def test_the_chunked_loss_is_the_whole_one(model, monkeypatch, options):
     assert torch.equal(chunked[1].detach(), whole.logits)
 
 
+def test_a_custom_function_of_lazy_logits_has_gradients(checkpoint, monkeypatch):
+    class Squares(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: ctx.save_for_backward(x) or x.square().mean())
+        backward = staticmethod(lambda ctx, grad: 2 * grad * ctx.saved_tensors[0] / ctx.saved_tensors[0].numel())
+
+    ids, found = random_ids(1, 9), []
+    for limit in loss.LOGITS_AT_A_TIME, 384:
+        monkeypatch.setattr(loss, "LOGITS_AT_A_TIME", limit)
+        output = (model := load(checkpoint("tiny-packed")))(ids, labels=ids)
+        (output.loss + Squares.apply(output.logits)).backward()
+        found.append({name: x.grad for name, x in model.named_parameters() if x.grad is not None})
+    assert_same_gradients(*found)
+
+
 def test_trainer_evaluates_a_long_sequence(model, monkeypatch, tmp_path):
     monkeypatch.setattr(loss, "LOGITS_AT_A_TIME", 384)
     found = Trainer(model, TrainingArguments(tmp_path, use_cpu=True)).predict(ROWS[:3]).predictions
@@ -176,6 +190,7 @@ def test_chats_as_editors_save_them(tmp_path, text):
         (LINES[0][:-1].encode(), "not JSON"),
         (b'[{"role": "user", "content": "a"}]', "messages"),
         (b'{"messages": ["a"]}', "messages"),
+        (b'{"messages": [{"role": "assistant", "text": "a"}]}', 'no "content"'),
         (b'{"messages": [{"role": "human", "content": "a"}]}', "human"),
         (b'{"messages": [{"role": "user", "content": "a"}]}', "no assistant turn"),
         ('{"messages": "caf\xe9"}'.encode("cp1252"), "UTF-8"),
