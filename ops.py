@@ -89,7 +89,7 @@ class Ops:
         return (self._choose(linear, x, weight) if x.numel() else linear)(x, weight)
 
     def transposed_linear(self, grad: Tensor, weight: Tensor | PackedMatrix) -> Tensor:
-        return self._choose(transposed_linear, grad, weight)(grad, weight)
+        return (self._choose(transposed_linear, grad, weight) if grad.numel() else transposed_linear)(grad, weight)
 
     def float_linear(self, x: Tensor, weight: Tensor) -> Tensor:
         return self._choose(float_linear, x, weight)(x, weight)

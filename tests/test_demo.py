@@ -10,12 +10,13 @@ import pytest
 import torch
 from safetensors import safe_open
 
-from kimi_k3 import KimiK3ForCausalLM, TikTokenTokenizer
+from kimi_k3 import KimiK3ForCausalLM, KimiK3TextConfig, TikTokenTokenizer
+from kimi_k3.balancing import balanced_bias, margins
 from kimi_k3.demo import MODEL, architecture, batches, corpus, phrases, stories, train, vocabulary
 from kimi_k3.demo.chats import Chat, ChatWriter, CopyingWriter
 from kimi_k3.demo.evaluate import answer, text_loss
 from kimi_k3.demo.muon import orthogonalised
-from kimi_k3.demo.trainer import balancing_bias
+from kimi_k3.moe import Router
 
 SENTENCES = [
     "The old man walked slowly down the road.",
@@ -188,11 +189,11 @@ def test_muon_evens_out_singular_values(shape):
 
 
 def test_balancing_evens_out_a_skewed_router():
-    scores = (torch.randn(4000, 8, generator=torch.Generator().manual_seed(0)) + torch.linspace(-2, 2, 8)).sigmoid()
-    bias = torch.zeros(8)
+    logits = torch.randn(4000, 8, generator=torch.Generator().manual_seed(0)) + torch.linspace(-2, 2, 8)
+    router = Router(KimiK3TextConfig.from_pretrained(MODEL, num_experts=8, num_experts_per_token=2))
     for _ in range(10):
-        bias = balancing_bias(scores, bias, 2)
-    loads = (scores + bias).topk(2).indices.flatten().bincount()
+        router.e_score_correction_bias = balanced_bias(margins(router, logits), 2)
+    loads = (logits.sigmoid() + router.e_score_correction_bias).topk(2).indices.flatten().bincount()
     assert loads.min() > 950 and loads.max() < 1050
 
 

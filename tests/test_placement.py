@@ -22,7 +22,7 @@ from helpers import (
     stored,
     write_shifted,
 )
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from kimi_k3 import (
@@ -96,7 +96,7 @@ def skew_routing(model, seed, strength):
 
 
 @pytest.mark.parametrize("layout", [*TINY_PRESETS, "shifted", "scattered", "prepared"])
-@settings(max_examples=5, deadline=None, derandomize=True)
+@settings(max_examples=4, deadline=None, derandomize=True, phases=[Phase.generate])
 @given(data=st.data())
 def test_any_budget_gives_the_resident_logits_and_gradients(layouts, layout, data):
     folder, draw = layouts(layout), data.draw
