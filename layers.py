@@ -127,6 +127,8 @@ def bind_ops(model: nn.Module, ops: Ops) -> None:
             module.__class__ = Linear
         if isinstance(module, OpsModule):
             module.ops = ops
+        elif getattr(module, "support_avx512bf16_for_cpu", False) and module.out_features % 32:  # type: ignore[operator]
+            module.support_avx512bf16_for_cpu = False  # type: ignore[assignment]  # bitsandbytes would fail on it
 
 
 def is_hooked(module: nn.Module) -> bool:
