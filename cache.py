@@ -1,211 +1,268 @@
-"""What a sequence leaves behind: KDA's fixed-size state, and MLA's latents."""
+"""The state between calls: a layer object for each layer, and the tokens that they have seen."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+import copy
+import os
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
-from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, LinearAttentionLayer
+from transformers.cache_utils import Cache, DynamicCache
 
+from .cache_file import read_snapshot, write_snapshot
+from .cache_layers import LEAST_GROWTH, Journal, KDALayer, KDAState, LatentLayer, LayerGroup, on_host
 from .configuration_kimi_k3 import KDA, KimiK3TextConfig
 from .ops import Ops
-
-LEAST_GROWTH, LONGEST_RESERVE = 256, 4096  # tokens
-NO_ROLLBACK = "KDA's state cannot be rolled back, so Kimi-K3 has no cropping, prompt lookup or assisted decoding"
-
-
-class KDAState(NamedTuple):
-    """The convolutions' last inputs `[batch, taps - 1, channels]` and `[batch, heads, key, value]`, in float32."""
-
-    q_history: Tensor
-    k_history: Tensor
-    v_history: Tensor
-    recurrent: Tensor
-
-
-class SharedOperations:
-    """What both kinds of layer share: batch operations, from one method that maps their tensors, and no cropping."""
-
-    is_croppable = False
-    is_changing = False  # from before a kernel writes to a state until its tokens are counted
-
-    def tensors(self) -> tuple[Tensor, ...]:
-        raise NotImplementedError
-
-    def fixed_shape(self, tensor: Tensor) -> tuple[int, ...]:
-        return tensor.shape
-
-    def layout(self) -> tuple[object, ...]:
-        """All that a kernel's launch depends on, but for addresses and lengths."""
-        return tuple(
-            (self.fixed_shape(x), x.dtype, x.is_cpu, x.is_contiguous(), x.requires_grad) for x in self.tensors()
-        )
-
-    def map_tensors(self, change: Callable[[Tensor], Tensor]) -> None:
-        raise NotImplementedError
-
-    def batch_select_indices(self, indices: Tensor) -> None:
-        self.map_tensors(lambda rows: rows[torch.as_tensor(indices, device=rows.device)])
-
-    def batch_repeat_interleave(self, repeats: int) -> None:
-        self.map_tensors(lambda rows: rows.repeat_interleave(repeats, dim=0))
-
-    def reorder_cache(self, beam_idx: Tensor) -> None:
-        self.batch_select_indices(beam_idx)
-
-    def crop(self, tokens_to_remove: int) -> None:
-        if tokens_to_remove:
-            raise ValueError(NO_ROLLBACK)
-
-
-class KDALayer(SharedOperations, LinearAttentionLayer):
-    """A step without gradients may write into `state`."""
-
-    is_compileable = False
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.reset()
-
-    def reset(self) -> None:
-        self.state: KDAState | None = None
-        self.length, self.holds_beams, self.is_changing = 0, False, False
-
-    def make_room(self, tokens: int) -> Sequence[Tensor]:
-        if self.state and not torch.is_inference_mode_enabled() and self.state.recurrent.is_inference():
-            self.map_tensors(Tensor.clone)
-        return self.tensors()
-
-    def advance(self, tokens: int) -> None:
-        self.length += tokens
-        self.is_changing = False
-
-    def get_seq_length(self) -> int:
-        return self.length
-
-    def tensors(self) -> tuple[Tensor, ...]:
-        return self.state or ()
-
-    def map_tensors(self, change: Callable[[Tensor], Tensor]) -> None:
-        if self.state is not None:
-            self.state = KDAState(*map(change, self.state))
-
-    def activate_past_recording(self, **kwargs: Any) -> None:
-        raise ValueError(NO_ROLLBACK)
-
-
-class LatentLayer(SharedOperations, DynamicLayer):
-    """Latents `[batch, 1, tokens, channels]`, which serve as keys and as values, in a buffer that grows in steps."""
-
-    supports_early_init = False
-    least_growth = LEAST_GROWTH
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.reset()
-
-    def reset(self) -> None:
-        self.buffer: Tensor | None = None
-        self.keys: Tensor | None = None
-        self.values: Tensor | None = None
-        self.length, self.holds_beams, self.is_initialized, self.is_changing = 0, False, False, False
-
-    def append(self, parts: Sequence[Tensor], ops: Ops) -> Tensor:
-        """Add tokens whose latents are these `[batch, tokens, ...]` side by side. Returns those of all tokens."""
-        batch, tokens, _ = parts[0].shape
-        if self.buffer is None:
-            self.buffer = parts[0].new_empty(batch, 1, 0, sum(part.shape[-1] for part in parts))
-        if torch.is_grad_enabled():  # autograd may hold the old buffer
-            latents = torch.cat([self.buffer[:, 0, : self.length], torch.cat(list(parts), dim=-1)], dim=1)
-            self.buffer = latents.unsqueeze(1)
-        else:
-            (latents,) = self.make_room(tokens)
-            ops.write_last(latents, parts)
-        self.advance(tokens)
-        return latents
-
-    def make_room(self, tokens: int) -> Sequence[Tensor]:
-        """The latents `[batch, tokens, channels]`, with this many more positions that are not written yet."""
-        assert self.buffer is not None
-        old, end = self.buffer, self.length + tokens
-        if end > old.shape[2] or (old.is_inference() and not torch.is_inference_mode_enabled()):
-            grown = old.new_empty(len(old), 1, end + max(self.least_growth, end // 4), old.shape[3])
-            grown[:, :, : self.length] = old[:, :, : self.length]
-            self.buffer = grown
-        return [self.buffer[:, 0, :end]]
-
-    def advance(self, tokens: int) -> None:
-        assert self.buffer is not None
-        self.keys = self.values = self.buffer[:, :, : self.length + tokens]
-        self.length, self.is_initialized = self.length + tokens, True
-        self.is_changing = False
-
-    def fixed_shape(self, tensor: Tensor) -> tuple[int, ...]:
-        return tensor.shape[::3]
-
-    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        latents = self.append([key_states[:, 0]], Ops()).unsqueeze(1)
-        return latents, latents
-
-    def get_seq_length(self) -> int:
-        return self.length
-
-    def tensors(self) -> tuple[Tensor, ...]:
-        return () if self.buffer is None else (self.buffer,)
-
-    def map_tensors(self, change: Callable[[Tensor], Tensor]) -> None:
-        if self.buffer is not None:
-            self.buffer = change(self.buffer)
-            self.advance(0)
+from .snapshots import PADDING, UNKNOWN, Snapshot
 
 
 class KimiK3Cache(Cache):
     """One `KDALayer` or `LatentLayer` for each layer of the model."""
 
+    layers: list[Any]
+
     def __init__(self, config: Any) -> None:
-        kinds = config.get_text_config().layer_types
-        super().__init__(layers=[KDALayer() if kind == KDA else LatentLayer() for kind in kinds])
+        self.set_up(config.get_text_config().layer_types)
+
+    def set_up(self, kinds: Sequence[str]) -> None:
+        Cache.__init__(self, layers=[KDALayer() if kind == KDA else LatentLayer() for kind in kinds])
+        self.kinds, self.ops = list(kinds), Ops()
+        self.reset()
+
+    def reset(self) -> None:
+        super().reset()
+        self.noted = torch.empty(0, 0, dtype=torch.long, device="cpu")
+        self.is_padded = self.holds_beams = self.is_draft = False
+        self.recorded_from: int | None = None  # the length that `crop` can go back to
+        self.needs_devices = False  # a snapshot has left all its tensors on the host
+
+    def of_kind(self, is_kda: bool) -> dict[int, Any]:
+        return {index: self.layers[index] for index, kind in enumerate(self.kinds) if (kind == KDA) == is_kda}
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         return self.layers[layer_idx].length
 
     @property
+    def rows(self) -> int:
+        return len(self.layers[0].tensors()[0]) if self.get_seq_length() else 0
+
+    @property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for layer in self.layers for tensor in layer.tensors())
 
+    @property
+    def tokens(self) -> Tensor:
+        """`[rows, length]`: ids, and below 0 the marks of `snapshots` for what has none."""
+        if missing := self.get_seq_length() - self.noted.shape[1]:
+            return F.pad(self.noted.reshape(self.rows, self.noted.shape[1]), (0, missing), value=UNKNOWN)
+        return self.noted
 
-def reserve(cache: Cache, tokens: int) -> None:
-    """Let the latents' next growth leave room for a reply of this length, so that decoding does not move them."""
-    for layer in cache.layers:
-        if isinstance(layer, LatentLayer):
-            layer.least_growth = max(LEAST_GROWTH, min(tokens, LONGEST_RESERVE))
+    @property
+    def attention_mask(self) -> Tensor:
+        return (self.tokens != PADDING).long()
+
+    def note(self, tokens: Tensor, real: Tensor | None) -> None:
+        """Name the last tokens that the layers have seen."""
+        if real is not None:
+            tokens, self.is_padded = tokens.masked_fill(~real.to(tokens.device), PADDING), True
+        earlier = self.get_seq_length() - tokens.shape[1]
+        before = self.noted if self.noted.shape == (len(tokens), earlier) else self.tokens[:, :earlier]
+        self.noted = torch.cat([before.to(tokens.device), tokens], dim=1)
+
+    def check(self) -> None:
+        if len({layer.length for layer in self.layers}) > 1 or any(layer.is_changing for layer in self.layers):
+            raise ValueError(
+                "This cache is half updated, by a call that was interrupted. Start again from an empty one"
+            )
+
+    def reserve(self, tokens: int) -> None:
+        """Let the latents' next growth leave room for a reply of this length, so that decoding does not move them."""
+        for layer in self.of_kind(is_kda=False).values():
+            layer.least_growth = max(LEAST_GROWTH, tokens)
+
+    # Rows
+
+    def map_rows(self, change: Callable[[Tensor], Tensor]) -> None:
+        self.noted = change(self.tokens) if self.rows else self.noted
+        for layer in self.layers:
+            layer.map_tensors(change)
+        self.restart_recording()
+
+    def batch_select_indices(self, indices: Tensor | Sequence[int]) -> None:
+        self.map_rows(lambda rows: rows[torch.as_tensor(indices, device=rows.device)])
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        self.map_rows(lambda rows: rows.repeat_interleave(repeats, dim=0))
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        self.batch_select_indices(beam_idx)
+
+    def select(self, rows: Tensor | Sequence[int]) -> "KimiK3Cache":
+        """A new cache with copies of these rows."""
+        self.check()
+        twin = object.__new__(type(self))
+        twin.__dict__ = vars(self) | {"layers": [copy.copy(layer) for layer in self.layers]}
+        twin.batch_select_indices(rows)
+        return twin
+
+    def branch(self) -> "KimiK3Cache":
+        """A copy. Either goes on without changing the other."""
+        return self.select(range(self.rows))
+
+    __copy__ = branch
+
+    def join(self, *others: "KimiK3Cache") -> "KimiK3Cache":
+        """A new cache with the rows of all these, padded on the left as its `attention_mask` shows."""
+        caches = self, *others
+        for cache in caches:
+            cache.check()
+            if not cache.rows or [x.layout()[0][0][1:] for x in cache.layers] != [
+                x.layout()[0][0][1:] for x in self.layers
+            ]:
+                raise ValueError("Only caches that hold tokens, and come from the same model, can be joined")
+        length, joined = max(cache.get_seq_length() for cache in caches), self.select([0])
+        gaps = [length - cache.get_seq_length() for cache in caches]
+        for index, layer in enumerate(joined.layers):
+            parts, layer.length = [cache.layers[index] for cache in caches], length
+            if self.kinds[index] == KDA:
+                layer.state = KDAState(*map(torch.cat, zip(*(part.state for part in parts), strict=True)))
+            else:
+                layer.buffer = torch.cat([F.pad(x.keys, (0, 0, gap, 0)) for x, gap in zip(parts, gaps, strict=True)])
+                layer.advance(0)
+        tokens = [F.pad(cache.tokens.cpu(), (gap, 0), value=PADDING) for cache, gap in zip(caches, gaps, strict=True)]
+        joined.noted, joined.is_padded = torch.cat(tokens), any(gaps) or any(cache.is_padded for cache in caches)
+        joined.restart_recording()
+        return joined
+
+    # Snapshots
+
+    def mark(self, lengths: Iterable[int]) -> None:
+        """Keep KDA's state when it passes these lengths, in mid-pass too, for `snapshot`. Other marks are dropped."""
+        lengths = list(lengths)
+        for layer in self.of_kind(is_kda=True).values():
+            layer.marked = {length: layer.marked.get(length) for length in lengths}
+
+    @property
+    def marks(self) -> list[int]:
+        return next((sorted(layer.marked) for layer in self.layers if hasattr(layer, "marked")), [])
+
+    def snapshot(self, length: int | None = None, earlier: Snapshot | None = None) -> Snapshot:
+        """Of all tokens, or of a marked number. It shares the latents of `earlier`, a snapshot of its first tokens."""
+        self.check()
+        kda, now = self.of_kind(is_kda=True), self.get_seq_length()
+        length = now if length is None else length
+        if not now:
+            raise ValueError("This cache is empty")
+        if length == now:
+            states = {index: layer.marked.get(now) or layer.state.map(on_host) for index, layer in kda.items()}
+        elif 0 < length < now and all(layer.marked.get(length) for layer in kda.values()):
+            states = {index: layer.marked[length] for index, layer in kda.items()}
+        else:
+            raise ValueError(f"This cache holds {now} tokens, and its state after {length} was not marked beforehand")
+        start, shared = (0, ()) if earlier is None else (earlier.length, earlier.latents)
+        own = {index: on_host(x.keys[:, :, start:length]) for index, x in self.of_kind(is_kda=False).items()}
+        return Snapshot(on_host(self.tokens[:, :length]), states, (*shared, own))
+
+    def restore(self, snapshot: Snapshot) -> None:
+        """Go back, or forward, to a snapshot, which stays as it is."""
+        if (snapshot.states.keys(), snapshot.latents[0].keys()) != tuple(self.of_kind(x).keys() for x in (True, False)):
+            raise ValueError("This snapshot is of a model with other layers")
+        self.reset()
+        for index, layer in enumerate(self.layers):
+            layer.length = snapshot.length
+            if index in snapshot.states:
+                layer.state = snapshot.states[index].map(Tensor.clone)
+            else:
+                layer.buffer = snapshot.joined(index)
+                layer.advance(0)
+        self.noted, self.is_padded, self.needs_devices = snapshot.tokens, bool((snapshot.tokens == PADDING).any()), True
+
+    def move_to(self, devices: Sequence[torch.device]) -> None:
+        marks, self.needs_devices = self.marks, False
+        for layer, device in zip(self.layers, devices, strict=True):
+            layer.map_tensors(lambda tensor, device=device: tensor.to(device))
+        self.mark(marks)
+
+    def save(self, path: str | os.PathLike[str], model: Any) -> None:
+        """Write a safetensors file. `model` is the one that filled this cache, with the same adapters active."""
+        write_snapshot(self.snapshot(), path, model)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], model: Any) -> "KimiK3Cache":
+        """Raises ValueError for a damaged file, and for one from other weights, adapters or another dtype."""
+        cache = cls(model.config)
+        cache.restore(read_snapshot(path, model))
+        return cache
+
+    # Rolling back
+
+    def activate_past_recording(self, **kwargs: Any) -> None:
+        """From here on, note what `crop` needs: 20 MB a token for the full model, until the next `crop`."""
+        self.recorded_from = self.get_seq_length()
+        for layer in self.of_kind(is_kda=True).values():
+            layer.journal = Journal()
+
+    def restart_recording(self) -> None:
+        if self.is_croppable:
+            self.activate_past_recording()
+
+    def stop_recording(self) -> None:
+        self.recorded_from = None
+        for layer in self.of_kind(is_kda=True).values():
+            layer.journal = None
+
+    @property
+    def is_croppable(self) -> bool:
+        return self.recorded_from is not None
+
+    def crop(self, tokens_to_remove: int) -> None:
+        """Take back `-tokens_to_remove` tokens, of those since recording began or since the last call."""
+        self.check()
+        count, length = -int(tokens_to_remove), self.get_seq_length()
+        recorded = 0 if self.recorded_from is None else length - self.recorded_from
+        if count > recorded and self.is_draft:  # `generate` then feeds a drafting model its whole prompt again
+            return self.reset()
+        if not 0 <= count <= recorded:
+            raise ValueError(
+                f"crop({-count}) cannot be done: it takes minus the number of tokens to remove, and KDA's state can be "
+                f"rolled back only by the {recorded} that are recorded. Call activate_past_recording() before them"
+            )
+        self.noted = self.tokens[:, : length - count]
+        for layer in self.layers:
+            layer.take_back(count, self.ops)
+        self.recorded_from = None if self.recorded_from is None else length - count
 
 
-def adopt_cache(cache: Cache, config: KimiK3TextConfig) -> None:
-    """Give K3's layers to the empty `DynamicCache` that general-purpose scripts pass."""
-    if type(cache) is DynamicCache and not any(hasattr(layer, "length") for layer in cache.layers):
-        filled = any(getattr(layer, "is_initialized", False) for layer in cache.layers)
-        if not filled:
-            cache.layers, cache.layer_class_to_replicate = KimiK3Cache(config).layers, None
+class CacheGroup:
+    """Caches of one row each, which go through a pass together: its only row holds `counts` new tokens for each.
+
+    So sequences of any lengths share each read of the weights, and nothing is padded or copied.
+    """
+
+    def __init__(self, caches: Sequence[KimiK3Cache], counts: Sequence[int]) -> None:
+        if len(set(map(id, caches))) != len(counts) or min(counts) < 1:
+            raise ValueError("A group needs distinct caches, and one or more tokens for each")
+        if any(cache.rows > 1 or cache.is_padded for cache in caches):
+            raise ValueError("The caches of a group must have one row each, with no padding")
+        self.caches, self.counts = caches, counts
+        self.layers = [LayerGroup(layers, counts) for layers in zip(*(x.layers for x in caches), strict=True)]
+
+    def note(self, tokens: Tensor, real: None) -> None:
+        for cache, own in zip(self.caches, tokens.split(list(self.counts), dim=1), strict=True):
+            cache.note(own, None)
 
 
-def cached_rows(cache: Cache) -> int:
-    return len(cache.layers[0].tensors()[0]) if cache.get_seq_length() else 0
+def members(cache: Any) -> Sequence[KimiK3Cache]:
+    return getattr(cache, "caches", (cache,))
 
 
-def check_cache(cache: Cache, config: KimiK3TextConfig) -> None:
-    """Raise unless this model can go on from the cache."""
-    adopt_cache(cache, config)
-    lengths = [getattr(layer, "length", None) for layer in getattr(cache, "layers", ())]
-    if len(lengths) != config.num_hidden_layers or None in lengths:
+def check_cache(cache: Any, config: KimiK3TextConfig) -> None:
+    """Raise unless this model can go on from the cache. The empty `DynamicCache` of a general script becomes ours."""
+    if type(cache) is DynamicCache and not any(getattr(layer, "is_initialized", False) for layer in cache.layers):
+        cache.__class__ = KimiK3Cache
+        cache.set_up(config.layer_types)
+    # The package and the remote code each have a class of that name.
+    if getattr(cache, "kinds", None) != config.layer_types:
         raise ValueError(f"Kimi-K3 needs a KimiK3Cache made for its own config, not this {type(cache).__name__}")
-    if len(set(lengths)) > 1 or any(layer.is_changing for layer in cache.layers):
-        raise ValueError("This cache is half updated, by a call that was interrupted. Start again from an empty one")
-
-
-def cached_length(cache: Cache, config: KimiK3TextConfig, batch: int) -> int:
-    """The number of tokens in a cache, after checking that this model and batch can go on from it."""
-    check_cache(cache, config)
-    if (rows := cached_rows(cache)) not in (0, batch):
-        raise ValueError(f"The cache holds {rows} rows and the input {batch}. See its batch_repeat_interleave")
-    return cache.layers[0].length
+    cache.check()

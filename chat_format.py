@@ -13,6 +13,7 @@ OPEN, CLOSE, SEP, END_OF_MESSAGE = "<|open|>", "<|close|>", "<|sep|>", "<|end_of
 IMAGE_PLACEHOLDER = "<|kimi_image_placeholder|>"
 ROLES = ("system", "user", "assistant", "tool")
 EFFORTS = ("low", "high", "max")
+_IMAGE_TYPES = ("image", "image_url")
 
 # The model was trained on these exact words.
 _TOOLS = "# Tools\nHere are the available tools, described in JSONSchema.\n\n```json\n{}\n```"
@@ -90,6 +91,29 @@ def chat_segments(messages: Sequence[Message], options: ChatOptions) -> list[Seg
         ending = _open("message", role="assistant") + _open("think" if options.thinking else "response")
     history = [segment for turn in turns for segment in turn]
     return _fill_images([*_opening_notes(options), *history, *_closing_notes(options), *ending], options.image_prompts)
+
+
+def as_chats(conversation: Any) -> tuple[list[Any], bool]:
+    """One conversation or a batch as a list, and whether it was a batch."""
+    first = conversation[0] if isinstance(conversation, list | tuple) and conversation else None
+    batched = isinstance(first, list | tuple) or hasattr(first, "messages")
+    return [getattr(chat, "messages", chat) for chat in (conversation if batched else [conversation])], batched
+
+
+def image_parts(messages: Sequence[Message]) -> list[tuple[tuple[int, int], Any]]:
+    """In the order of the prompt, each with its message's index and its own."""
+    _check_roles(messages)
+    return [
+        ((index, place), part)
+        for index, message in _with_results_in_call_order(messages)
+        if isinstance(message.get("content"), list | tuple) and not _declares_tools(message)
+        for place, part in enumerate(message["content"])
+        if isinstance(part, Mapping) and part.get("type") in _IMAGE_TYPES
+    ]
+
+
+def _declares_tools(message: Message) -> bool:
+    return message["role"] == "system" and bool(message.get("tools"))
 
 
 def escape(value: str) -> str:
@@ -176,7 +200,7 @@ def _turns(messages: Sequence[Message], thinking: bool) -> Iterator[list[Segment
             elif message["role"] == "tool":
                 results_seen += 1
                 yield _tool_turn(message, calls, results_seen)
-            elif message["role"] == "system" and message.get("tools"):
+            elif _declares_tools(message):
                 yield _note("tool-declare", _NEW_TOOLS.format(_compact_json(message["tools"])))
             else:
                 yield _message(_content(message), **_speaker(message))
@@ -232,7 +256,7 @@ def _content(message: Message) -> list[Segment]:
 def _part(part: Any) -> Segment:
     if not isinstance(part, Mapping):
         raise TypeError(f"a content part must be a dict with a type, not {type(part).__name__}")
-    if part.get("type") in ("image", "image_url"):
+    if part.get("type") in _IMAGE_TYPES:
         return _IMAGE
     if not isinstance(part.get("text"), str):
         raise ValueError(f"a content part of type {part.get('type')!r} needs a string under 'text'")

@@ -1,13 +1,14 @@
 """Kimi Delta Attention: a gated delta rule whose state decays channel by channel."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .cache import KDALayer, KDAState
+from .cache_layers import WHOLE, KDALayer, KDAState, LayerGroup
 from .configuration_kimi_k3 import KimiK3TextConfig
 from .layers import OpsModule, RMSNorm, project, projection
 from .sequences import Sequences
@@ -46,26 +47,45 @@ class KimiDeltaAttention(OpsModule):
         self.o_norm = RMSNorm(self.head_dim, config.rms_norm_eps, torch.float32)
         self.o_proj = projection(channels, hidden)
 
-    def forward(self, x: Tensor, sequences: Sequences, memory: KDALayer | None = None) -> Tensor:
-        state = KDAState(*held) if memory and (held := memory.make_room(x.shape[1])) else self.empty_state(x)
-        if memory is not None:
-            memory.is_changing = True
-        heads = (*x.shape[:2], self.num_heads, self.head_dim)
-        q, q_history = self.q_conv1d(project(self.q_proj, x), state.q_history, sequences)
-        k, k_history = self.k_conv1d(project(self.k_proj, x), state.k_history, sequences)
-        v, v_history = self.v_conv1d(project(self.v_proj, x), state.v_history, sequences)
-        q, k = self.with_length(q.view(heads), self.head_dim**-0.5), self.with_length(k.view(heads), 1.0)
-        z, b = project(self.f_b_proj, project(self.f_a_proj, x)), project(self.b_proj, x)
-        settings = (self.dt_bias, self.A_log, self.gate_lower_bound)
-        decay, beta = self.ops.delta_gates(z, b, *settings, sequences.real, sequences.starts)
-        output, recurrent = self.ops.delta_rule(q, k, v.view(heads), decay, beta, state.recurrent)
-        if memory is not None:
-            memory.state = KDAState(q_history, k_history, v_history, recurrent)
-            if torch.is_grad_enabled():  # autograd may hold these, and a later step's kernels overwrite the cache's
-                memory.map_tensors(Tensor.clone)
-            memory.advance(x.shape[1])
+    def forward(self, x: Tensor, sequences: Sequences, memory: KDALayer | LayerGroup | None = None) -> Tensor:
+        inputs = [project(linear, x) for linear in (self.q_proj, self.k_proj, self.v_proj)]
+        inputs += project(self.f_b_proj, project(self.f_a_proj, x)), project(self.b_proj, x)
+        pieces = [(None, WHOLE)] if memory is None else memory.pieces(x.shape[1])
+        if len(pieces) == 1:
+            output = self.recur(inputs, sequences, pieces[0][0])
+        else:
+            output = self.ops.join_tokens(
+                [self.recur([part[:, span] for part in inputs], sequences.within(span), own) for own, span in pieces]
+            )
         gate = project(self.g_proj, x) if self.full_rank_gate else project(self.g_b_proj, project(self.g_a_proj, x))
         return project(self.o_proj, self.ops.sigmoid_gate(self.o_norm(output).flatten(2), gate))
+
+    def recur(self, inputs: Sequence[Tensor], sequences: Sequences, memory: KDALayer | None) -> Tensor:
+        """Take the projections q, k, v, z and b of one cache's tokens through its state."""
+        if memory is None:
+            return self.mix(inputs, self.empty_state(inputs[0]), sequences)[0]
+        memory.state = memory.state or self.empty_state(inputs[0])
+        held = memory.make_room(tokens := inputs[0].shape[1])
+        memory.is_changing = True
+        output, state = self.mix(inputs, KDAState(*held[:4]), sequences, *held[4:])
+        # Autograd may hold these, and a later step's kernels overwrite the cache's.
+        memory.state = state.map(Tensor.clone) if torch.is_grad_enabled() else state
+        memory.advance(tokens)
+        return output
+
+    def mix(
+        self, inputs: Sequence[Tensor], state: KDAState, sequences: Sequences, journal: Tensor | None = None
+    ) -> tuple[Tensor, KDAState]:
+        heads, settings = (*inputs[0].shape[:2], self.num_heads, -1), (self.dt_bias, self.A_log, self.gate_lower_bound)
+        q, q_history = self.q_conv1d(inputs[0], state.q_history, sequences)
+        k, k_history = self.k_conv1d(inputs[1], state.k_history, sequences)
+        v, v_history = self.v_conv1d(inputs[2], state.v_history, sequences)
+        q, k = self.with_length(q.view(heads), self.head_dim**-0.5), self.with_length(k.view(heads), 1.0)
+        decay, beta = self.ops.delta_gates(inputs[3], inputs[4], *settings, sequences.real, sequences.starts)
+        if journal is not None:
+            self.ops.write_last(journal, [x.detach().flatten(2) for x in (*inputs[:3], k, v, decay, beta)])
+        output, recurrent = self.ops.delta_rule(q, k, v.view(heads), decay, beta, state.recurrent)
+        return output, KDAState(q_history, k_history, v_history, recurrent)
 
     def with_length(self, x: Tensor, length: float) -> Tensor:
         """Scale each head to this Euclidean length, which is an RMS norm with other constants."""

@@ -90,6 +90,8 @@ class Inventory:
 def match(model: Any, stored: Entries, dtype: torch.dtype) -> Claims:
     """Give every stored tensor to the state dict, to a packed matrix or to those carried, or raise."""
     inventory = Inventory(stored)
+    if hasattr(model, "vision_tower") and not any(name.startswith(VISION) for name in inventory.entries):
+        model.vision_tower = model.mm_projector = None
     follow_packing(model, inventory, dtype)
     wanted = {name: tensor for name, tensor in model.state_dict().items() if name not in model.all_tied_weights_keys}
     entries = inventory.claim(
@@ -101,7 +103,8 @@ def match(model: Any, stored: Entries, dtype: torch.dtype) -> Claims:
             banks[module] = {part: inventory.claim(module.tensor_specs(f"{name}.", part)) for part in module.shapes}
         elif isinstance(module, PackedLinear):
             projections[module] = inventory.claim(module.tensor_specs(f"{name}."))
-    carried = inventory.take_all(VISION if model.can_generate() else (*VISION, HEAD))
+    unused = () if getattr(model, "vision_tower", None) else VISION
+    carried = inventory.take_all(unused if model.can_generate() else (*unused, HEAD))
     if inventory.entries:
         reason = ", as tie_word_embeddings is set" if f"{HEAD}weight" in inventory else ""
         raise CheckpointError(f"The config has no place for the checkpoint's {listed(inventory.entries)}{reason}")

@@ -15,6 +15,7 @@ from .disk_matrix import DiskMatrix
 from .disk_tensor import DiskTensor
 from .expert_store import PackedExperts
 from .layers import PackedLinear, matrix_of
+from .matching import VISION
 from .slots import Block, Ring, Stream, room_for
 
 PROBE_BYTES, PROBE_SECONDS = 1 << 30, 1.0
@@ -148,6 +149,7 @@ def report_memory(model: Any, measure_disk: bool) -> MemoryReport:
         raise ValueError("This model is closed. Load it again with from_pretrained")
     # Embeddings that are tied to the head are read whole, as the head.
     tied, lookup, modules = bool(model.all_tied_weights_keys), model.get_input_embeddings(), dict(model.named_modules())
+    modules = {name: module for name, module in modules.items() if not name.startswith(VISION)}
     trunk = share_of([x for name, x in modules.items() if ".experts" not in name and x is not lookup])
     experts = share_of([x for name, x in modules.items() if ".experts" in name])
     cache, chosen = placement.cache, config.num_experts_per_token / (config.num_experts or 1)

@@ -78,8 +78,8 @@ def parse_place(given: Any) -> str:
         raise ValueError(f'device_map has {given!r}, which is neither a device nor "disk"') from None
 
 
-def parse_size(given: Any) -> int:
+def parse_size(given: Any, name: str = "max_memory") -> int:
     """As accelerate reads a size, but also in terabytes, and never in bits."""
     if not (match := SIZE.fullmatch(str(given).strip().upper())):
-        raise ValueError(f'max_memory is {given!r}, and must be a number of bytes or a size such as "64GB"')
+        raise ValueError(f'{name} is {given!r}, and must be a number of bytes or a size such as "64GB"')
     return int(float(match[1]) * (1024 if match[3] else 1000) ** " KMGT".index(match[2] or " "))

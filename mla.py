@@ -1,14 +1,20 @@
 """Multi-head latent attention, with no position encoding."""
 
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from .cache import LatentLayer
+from .cache_layers import WHOLE, LatentLayer, LayerGroup
 from .configuration_kimi_k3 import KimiK3TextConfig
 from .layers import OpsModule, RMSNorm, is_plain, matrix_of, project, projection
 from .ops_reference_mla import group_rows, ungroup_rows, visible_keys
 from .sequences import Sequences
+
+Context = tuple[int, Tensor]  # a number of queries, and the latents that they attend to
 
 LATENT_NORM_EPS = 1e-6  # the released code ignores `rms_norm_eps` for these two norms
 
@@ -46,7 +52,7 @@ class LatentAttention(OpsModule):
         self.o_proj = projection(heads * self.value_dim, hidden)
 
     def forward(
-        self, x: Tensor, sequences: Sequences, memory: LatentLayer | None = None, last_only: bool = False
+        self, x: Tensor, sequences: Sequences, memory: LatentLayer | LayerGroup | None = None, last_only: bool = False
     ) -> tuple[Tensor, Tensor | None]:
         """The output, for every position or the last, and the attention weights where the implementation gives them."""
         every, x = x, x[:, -1:] if last_only else x
@@ -56,11 +62,33 @@ class LatentAttention(OpsModule):
             query = project(self.q_proj, x)
         latent, shared_key = project(self.kv_a_proj_with_mqa, every).split([self.rank, self.shared_dim], dim=-1)
         parts = [self.kv_a_layernorm(latent), shared_key]
-        latents = torch.cat(parts, dim=-1) if memory is None else memory.append(parts, self.ops)
-        attend = self.over_latents if self.should_fold(x.shape[1], latents.shape[1]) else self.over_heads
-        output, weights = attend(query.unflatten(-1, (self.num_heads, self.key_dim)), latents, sequences)
+        query = query.unflatten(-1, (self.num_heads, self.key_dim))
+        pieces: Any = [(None, WHOLE)] if memory is None else memory.pieces(every.shape[1])
+        if len(pieces) == 1:
+            latents = torch.cat(parts, dim=-1) if memory is None else pieces[0][0].append(parts, self.ops)
+            contexts = [(x.shape[1], latents)]
+        else:
+            contexts = [(at.stop - at.start, own.append([p[:, at] for p in parts], self.ops)) for own, at in pieces]
+        output, weights = self.over_contexts(query, contexts, sequences)
         output = self.ops.sigmoid_gate(output.flatten(2), project(self.g_proj, x)) if self.gated else output.flatten(2)
         return project(self.o_proj, output), weights
+
+    def over_contexts(
+        self, query: Tensor, contexts: Sequence[Context], sequences: Sequences
+    ) -> tuple[Tensor, Tensor | None]:
+        """Neighbours that fold `kv_b_proj` share one reading of it."""
+        results, start = [], 0
+        for folds, run in itertools.groupby(contexts, lambda x: self.should_fold(x[0], x[1].shape[1])):
+            for some in [list(run)] if folds else [[context] for context in run]:
+                queries, start = query[:, start : (end := start + sum(count for count, _ in some))], end
+                if folds:
+                    results.append(self.over_latents(queries, some, sequences))
+                else:
+                    results.append(self.over_heads(queries, some[0][1], sequences))
+        return self.joined(results)
+
+    def joined(self, results: Sequence[tuple[Tensor, Tensor | None]]) -> tuple[Tensor, Tensor | None]:
+        return results[0] if len(results) == 1 else (self.ops.join_tokens([output for output, _ in results]), None)
 
     def should_fold(self, new_tokens: int, all_tokens: int) -> bool:
         """Whether attending over the latents is less work, for each cached token, than expanding it."""
@@ -75,11 +103,16 @@ class LatentAttention(OpsModule):
         key = torch.cat([own_key, shared_key.unsqueeze(2).expand(-1, -1, self.num_heads, -1)], dim=-1)
         return self.attend(query, key, value, sequences)
 
-    def over_latents(self, query: Tensor, latents: Tensor, sequences: Sequences) -> tuple[Tensor, Tensor | None]:
+    def over_latents(
+        self, query: Tensor, contexts: Sequence[Context], sequences: Sequences
+    ) -> tuple[Tensor, Tensor | None]:
         """Fold `kv_b_proj` into the query and the output. All heads then share their keys."""
         matrix = matrix_of(self.kv_b_proj)
-        folded = self.ops.fold_query(query, matrix, self.own_dim)
-        mixed, weights = self.attend(folded, latents.unsqueeze(2), self.rank, sequences)
+        folded = self.ops.fold_query(query, matrix, self.own_dim).split([count for count, _ in contexts], dim=1)
+        pairs = zip(folded, contexts, strict=True)
+        mixed, weights = self.joined(
+            [self.attend(x, keys.unsqueeze(2), self.rank, sequences) for x, (_, keys) in pairs]
+        )
         return self.ops.unfold_values(mixed, matrix, self.own_dim), weights
 
     def attend(

@@ -13,8 +13,8 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_outputs import MoeCausalLMOutputWithPast, MoeModelOutputWithPast
 from transformers.utils import can_return_tuple
 
-from .cache import KimiK3Cache, cached_length
-from .configuration_kimi_k3 import MLA, KimiK3Config, KimiK3TextConfig
+from .cache import KimiK3Cache, check_cache, members
+from .configuration_kimi_k3 import MERGE, MLA, KimiK3Config, KimiK3TextConfig
 from .generation import CACHE_KEY, KimiK3GenerationMixin
 from .kda import KimiDeltaAttention
 from .layers import MLP, OpsModule, RMSNorm, attend_to_residuals, is_hooked, projection, residual_scorer
@@ -24,10 +24,14 @@ from .moe import LatentMoE
 from .ops import Ops
 from .placement import Placement, in_one_turn
 from .pretrained import KimiK3PreTrainedModel
+from .prompt_images import PromptImages, read_grids
 from .replay import Replayer
 from .sequences import Sequences
+from .snapshots import UNKNOWN
+from .vision import Grid, Projector, VisionSizes, VisionTower
 
 RECORDS = ("hidden_states", "attentions", "router_logits")
+LONGEST_REPLAYED_DRAFT = 32
 
 
 @dataclass(frozen=True)
@@ -35,7 +39,7 @@ class Step:
     """What the layers of one forward pass share."""
 
     sequences: Sequences
-    cache: Cache | None
+    cache: Any  # a KimiK3Cache, a CacheGroup or None
 
 
 def last_positions(streams: Sequence[Tensor], count: int) -> Sequence[Tensor]:
@@ -56,6 +60,10 @@ class KimiK3DecoderLayer(OpsModule, GradientCheckpointingLayer):
             self.block_sparse_moe = LatentMoE(config)
         else:
             self.mlp = MLP(config, config.intermediate_size)
+
+    @property
+    def device(self) -> torch.device:
+        return self.input_layernorm.weight.device
 
     def forward(
         self, running: Tensor, *blocks: Tensor, step: Step, keep: int = 0
@@ -111,16 +119,18 @@ class KimiK3Model(KimiK3PreTrainedModel):
         use_cache: bool | None = None,
         cache: Cache | None = None,
         positions_needed: int = 0,
+        tokens: Tensor | None = None,
         **kwargs: Any,
     ) -> MoeModelOutputWithPast:
         """`position_ids` only mark packed sequences, by starting again at 0. `cache` means `past_key_values`.
 
-        With `positions_needed`, `last_hidden_state` may hold only that many last positions.
+        With `positions_needed`, `last_hidden_state` may hold only that many last positions. `tokens` are what a
+        cache notes for `inputs_embeds`.
         """
         if (input_ids is None) == (inputs_embeds is None):
             raise ValueError("Pass either input_ids or inputs_embeds")
         if kwargs.get("pixel_values") is not None:
-            raise ValueError("pixel_values were passed, but this version of Kimi-K3 reads text only")
+            read_grids(self, kwargs["pixel_values"], None)  # which refuses
         if self.is_closed:
             raise ValueError("This model is closed. Load it again with from_pretrained")
         self.placement.check_files()
@@ -137,11 +147,15 @@ class KimiK3Model(KimiK3PreTrainedModel):
         readers = itertools.chain[nn.Module]((self, self.norm), self.layers[-1].modules())
         spare = 0 < positions_needed < running.shape[1] and not records and not any(map(is_hooked, readers))
         run = functools.partial(self.run_layers, step=step, records=records, keep=positions_needed if spare else 0)
-        if not records and self.is_decoding(running, step):
+        if not records and not spare and self.is_decoding(running, step):
             roots = [module for module in self.children() if module is not self.embed_tokens]
             output = self.replayer.run(run, running, roots, step.cache, step.sequences.real_keys)
         else:
             output = run(running)
+        if step.cache is not None and not torch.compiler.is_compiling():
+            tokens = input_ids if tokens is None else tokens
+            unknown = torch.full(running.shape[:2], UNKNOWN, device=running.device) if tokens is None else tokens
+            step.cache.note(unknown.long(), step.sequences.real)
         recorded = {name: tuple(kept) for name, kept in records.items()}
         return MoeModelOutputWithPast(last_hidden_state=output, **{CACHE_KEY: step.cache}, **recorded)
 
@@ -165,12 +179,18 @@ class KimiK3Model(KimiK3PreTrainedModel):
         return output
 
     def is_decoding(self, embeds: Tensor, step: Step) -> bool:
-        """Whether this pass takes one real token for each row of a filled cache, on kernels alone."""
-        if embeds.shape[1] > 1 or step.cache is None or step.sequences.real is not None or torch.is_grad_enabled():
+        """Whether this pass takes one real token for each row of filled caches, or a draft, on kernels alone."""
+        if step.cache is None or step.sequences.real is not None or torch.is_grad_enabled():
+            return False
+        caches, tokens = members(step.cache), embeds.shape[1]
+        is_draft = len(caches) == 1 and tokens <= LONGEST_REPLAYED_DRAFT and caches[0].is_croppable
+        if tokens > len(caches) and not (
+            is_draft and not any(mark > caches[0].get_seq_length() for mark in caches[0].marks)
+        ):
             return False
         on_kernels = self.config._attn_implementation == "sdpa" and Ops(self.backend).has_kernels_for(embeds)
         on_kernels = on_kernels and not torch.is_autocast_enabled("cpu")
-        return on_kernels and not self.placement.streams_layers and step.cache.get_seq_length() > 0
+        return on_kernels and not self.placement.streams_layers and all(x.get_seq_length() for x in caches)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
         self.replayer.forget()  # or its tapes would keep the old weights in memory
@@ -182,13 +202,20 @@ class KimiK3Model(KimiK3PreTrainedModel):
         attention_mask: Tensor | None,
         position_ids: Tensor | None,
         boundaries: Tensor | None,
-        cache: Cache | None,
+        cache: Any,
         use_cache: bool | None,
         kept: int,
     ) -> Step:
         if embeds.ndim != 3 or not embeds.numel():
             raise ValueError(f"The input must be a batch of one or more tokens, not of shape {list(embeds.shape[:-1])}")
-        seen = 0 if cache is None else cached_length(cache, self.config, len(embeds))
+        (batch, tokens, _), caches = embeds.shape, () if cache is None else members(cache)
+        for own in caches:
+            self.take_over(own, batch)
+        seen, *others = sorted((own.get_seq_length() for own in caches), reverse=True) or [0]
+        if hasattr(cache, "counts") and (attention_mask is not None or (batch, tokens) != (1, sum(cache.counts))):
+            raise ValueError(f"This group of caches takes one row of {sum(cache.counts)} tokens, and no mask")
+        if attention_mask is None and caches and caches[0].is_padded:
+            attention_mask = nn.functional.pad(caches[0].attention_mask, (0, tokens), value=1)
         sequences = Sequences.read(embeds, seen, attention_mask, position_ids, boundaries)
         recomputes = self.gradient_checkpointing and self.training and torch.is_grad_enabled()
         if sequences.starts is not None or recomputes:
@@ -196,8 +223,21 @@ class KimiK3Model(KimiK3PreTrainedModel):
                 raise ValueError("A cache cannot be used with packed sequences or with gradient checkpointing")
         elif cache is None and (self.config.use_cache and not self.training if use_cache is None else use_cache):
             cache = KimiK3Cache(self.config)
-        self.placement.make_room(len(embeds), embeds.shape[1], seen, kept or embeds.shape[1], recomputes)
+        if sequences.real is not None and caches and caches[0].is_croppable:
+            raise ValueError("Padding cannot be rolled back. Feed it before recording, or call stop_recording()")
+        self.placement.make_room(batch, tokens, seen, kept or tokens, recomputes, others)
         return Step(sequences, cache)
+
+    def take_over(self, cache: Any, batch: int) -> None:
+        """Check that this model and batch can go on from a cache."""
+        check_cache(cache, self.config)
+        if cache.rows not in (0, batch):
+            raise ValueError(
+                f"The cache holds {cache.rows} rows and the input {batch}. See its batch_repeat_interleave"
+            )
+        cache.ops = self.layers[0].ops
+        if cache.needs_devices:
+            cache.move_to([layer.device for layer in self.layers])
 
 
 class KimiK3ForCausalLM(KimiK3GenerationMixin, KimiK3PreTrainedModel):
@@ -260,17 +300,81 @@ class KimiK3ForCausalLM(KimiK3GenerationMixin, KimiK3PreTrainedModel):
 
 
 class KimiK3ForConditionalGeneration(KimiK3GenerationMixin, KimiK3PreTrainedModel):
-    """The released checkpoint's class. Its vision tensors are carried from load to save, and not run."""
+    """The released checkpoint's class. `vision_tower` and `mm_projector` are None for one without vision tensors."""
 
     config_class = KimiK3Config
     base_model_prefix = "language_model"
+    input_modalities = ("image", "text")
 
     def __init__(self, config: KimiK3Config, backend: str = "auto") -> None:
         super().__init__(config, backend)
         self.language_model = KimiK3ForCausalLM(config.text_config, backend)
+        sizes = None if config.vision_config is None else VisionSizes.read(config.vision_config)
+        self.vision_tower = None if sizes is None else VisionTower(sizes)
+        self.mm_projector = None if sizes is None else Projector(sizes, config.text_config.hidden_size)
         self.post_init()
 
-    forward = KimiK3ForCausalLM.forward
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        past_key_values: Cache | None = None,
+        inputs_embeds: Tensor | None = None,
+        labels: Tensor | None = None,
+        use_cache: bool | None = None,
+        cache: Cache | None = None,
+        logits_to_keep: int | Tensor = 0,
+        output_router_logits: bool | None = None,
+        pixel_values: Tensor | None = None,
+        grid_thws: Tensor | None = None,
+        **kwargs: Any,
+    ) -> MoeCausalLMOutputWithPast:
+        """The images' features take the places of the placeholders, in reading order over the whole batch."""
+        inputs = {"input_ids": input_ids, "inputs_embeds": inputs_embeds}
+        if pixel_values is not None:
+            ids: Any = input_ids if inputs_embeds is None else None
+            inputs = PromptImages(self, ids, attention_mask, pixel_values, grid_thws).inputs(ids)
+        elif self.vision_tower and torch.distributed.is_initialized() and self.training and torch.is_grad_enabled():
+            inputs = self.with_idle_tower(input_ids, inputs_embeds)
+        return KimiK3ForCausalLM.forward(
+            self,
+            attention_mask=attention_mask,
+            position_ids=position_ids,
+            past_key_values=past_key_values,
+            labels=labels,
+            use_cache=use_cache,
+            cache=cache,
+            logits_to_keep=logits_to_keep,
+            output_router_logits=output_router_logits,
+            **inputs | kwargs,
+        )
+
+    def get_image_features(self, pixel_values: Tensor, grid_thws: Tensor) -> Tensor:
+        """`[tokens, hidden]`, for all the images in turn."""
+        return self.encode_images(pixel_values, read_grids(self, pixel_values, grid_thws))
+
+    def encode_images(self, patches: Tensor, grids: Sequence[Grid]) -> Tensor:
+        assert self.vision_tower is not None and self.mm_projector is not None
+        placement, weights = (
+            self.base_model.placement,
+            (*self.vision_tower.parameters(), *self.mm_projector.parameters()),
+        )
+        placement.check_files()
+        placement.vision_bytes = sum(weight.nbytes for weight in weights if weight.is_cpu)
+        return self.mm_projector(self.vision_tower(patches, grids))
+
+    def with_idle_tower(self, input_ids: Tensor | None, embeds: Tensor | None) -> dict[str, Any]:
+        """DDP and FSDP need the same parameters to get gradients on every rank, so a blank image adds zeros."""
+        assert self.vision_tower is not None and self.mm_projector is not None
+        if not any(x.requires_grad for part in (self.vision_tower, self.mm_projector) for x in part.parameters()):
+            return {"input_ids": input_ids, "inputs_embeds": embeds}
+        embeds, size = (
+            self.get_input_embeddings()(input_ids) if embeds is None else embeds,
+            self.vision_tower.patch_size,
+        )
+        blank = self.encode_images(torch.zeros(MERGE**2, 3, size, size), [(MERGE, MERGE)])
+        return {"inputs_embeds": embeds + 0 * blank.to(embeds)}
 
     @property
     def base_model(self) -> KimiK3Model:

@@ -20,6 +20,7 @@ from .ops_reference import (
     float_zeros,
     gated_activation,
     grouped_linear,
+    join_tokens,
     linear,
     mix_residuals,
     rms_norm,
@@ -113,6 +114,9 @@ class Ops:
 
     def add(self, a: Tensor, b: Tensor) -> Tensor:
         return (self._choose(add, a, b) if a.shape == b.shape else add)(a, b)
+
+    def join_tokens(self, parts: Sequence[Tensor]) -> Tensor:
+        return self._choose(join_tokens, *parts)(parts)
 
     def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
         return self._choose_trainable(sigmoid_gate, x, gate)(x, gate)

@@ -72,6 +72,10 @@ def add(a: Tensor, b: Tensor) -> Tensor:
     return a + b
 
 
+def join_tokens(parts: Sequence[Tensor]) -> Tensor:
+    return torch.cat(list(parts), dim=1)
+
+
 def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
     return (x * gate.float().sigmoid()).to(gate.dtype)
 

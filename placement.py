@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,6 +26,8 @@ class Placement:
     reader: Reader | None = None  # None if all is in memory
     cache: ExpertCache | None = None
     streams_layers: bool = False
+    stores: weakref.WeakSet[Any] = field(default_factory=weakref.WeakSet)  # of prefixes
+    vision_bytes: int = 0  # of the mapped tower, once an image has needed it
 
     def __deepcopy__(self, memo: dict[int, object]) -> "Placement":
         return self  # copies of a model share its files and its cache
@@ -38,13 +41,19 @@ class Placement:
 
     def room_beside(self, needed: Callable[[Work], int]) -> int:
         assert self.plan is not None
+        spare = self.plan.spare - self.vision_bytes - sum(store.budget for store in self.stores)
         if self.work is None:
-            return self.plan.spare
-        return self.plan.spare + self.work.of_pass(1, LEAST_CHUNK, LEAST_CHUNK) - needed(self.work)
+            return spare
+        return spare + self.work.of_pass(1, LEAST_CHUNK, LEAST_CHUNK) - needed(self.work)
 
-    def make_room(self, rows: int, tokens: int, seen: int, logits: int, is_recomputed: bool) -> None:
+    def make_room(
+        self, rows: int, tokens: int, seen: int, logits: int, is_recomputed: bool, others: Sequence[int] = ()
+    ) -> None:
+        """`others` are the lengths of further caches that take part."""
+
         def needed(work: Work) -> int:
             kept = work.of_training(rows, tokens, is_recomputed) if torch.is_grad_enabled() else 0
+            kept += sum(work.of_context(1, length, is_prompt=False) for length in others)
             # The allocator may hold on to what the last prompt took, so a step is never counted as less.
             return max(
                 work.of_pass(1, LEAST_CHUNK, LEAST_CHUNK), kept + work.of_pass(rows, tokens, seen + tokens, logits)
@@ -52,6 +61,19 @@ class Placement:
 
         if self.cache is not None:
             self.cache.resize(self.room_beside(needed))
+
+    def holds(self, lengths: Sequence[int]) -> bool:
+        """Whether caches of these lengths fit the budget together, if the cache of experts gives way."""
+        return (
+            self.work is None
+            or self.room_beside(
+                lambda work: (
+                    sum(work.of_context(1, length, is_prompt=False) for length in lengths)
+                    + LEAST_CHUNK * work.per_token
+                )
+            )
+            >= 0
+        )
 
     def chunk_size(self, rows: int, tokens: int, context: int) -> int:
         """The tokens of each row that go through the layers together: as many as fit, in equal chunks."""

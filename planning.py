@@ -9,12 +9,12 @@ import torch
 from torch import nn
 
 from .budget import AMPLE_CHUNK, RING_SLOTS, Kind, Part, Plan, Work, least_budget, plan_memory, size
-from .checkpoint import Entry
+from .checkpoint import DTYPES, Entry
 from .disk_matrix import slot_size
 from .expert_store import PackedExperts
 from .free_memory import free_memory
 from .layers import PackedLinear
-from .matching import Claims
+from .matching import VISION, Claims
 from .memory_request import MemoryRequest
 from .parallel import local_ranks
 from .slots import room_for
@@ -49,6 +49,8 @@ def movable_parts(model: Any, claims: Claims, with_trunk: bool) -> Iterator[Part
         if isinstance(module, PackedExperts):
             yield experts_part(name, claims.experts[module], module.count)
         elif with_trunk and type(module) in MOVABLE and name not in tied and not name.endswith(ALWAYS_IN_MEMORY):
+            if name.startswith(VISION):
+                continue
             entries = entries_of(name, module, claims)
             nbytes = sum(x.nbytes for x in entries) if isinstance(module, PackedLinear) else module.weight.nbytes
             if isinstance(module, nn.Embedding):
@@ -67,6 +69,8 @@ def fixed_bytes(model: Any, claims: Claims, movable: set[str]) -> int:
     )
     for name, tensor in model.state_dict(keep_vars=True).items():
         if name in claims.tensors and name.rpartition(".")[0] not in movable:
+            if name.startswith(VISION) and DTYPES[claims.tensors[name].dtype] == tensor.dtype:
+                continue  # mapped, and not touched until an image needs it
             is_plain = type(tensor) in (torch.Tensor, nn.Parameter)
             total += math.prod(claims.tensors[name].shape) * (tensor.element_size() if is_plain else 1)
     return total

@@ -32,6 +32,7 @@ from .ops import Ops
 from .parallel import Distribution, gathered, is_sharded
 from .placement import Placement
 from .saving import save_model
+from .vision import PositionTable
 
 ALWAYS_FLOAT32 = ("_conv1d.weight", ".A_log", ".dt_bias", ".o_norm.weight", ".e_score_correction_bias")
 # transformers does not pass `max_memory`, or the map as the user gave it, on to the method that loads the weights.
@@ -42,9 +43,8 @@ class KimiK3PreTrainedModel(PreTrainedModel):
     base_model_prefix = "model"
     supports_gradient_checkpointing = True
     _supports_sdpa = True
-    _is_stateful = True
     is_closed = False
-    _no_split_modules = ["KimiK3DecoderLayer"]
+    _no_split_modules = ["KimiK3DecoderLayer", "VisionTower"]
     # So that bitsandbytes leaves these single rows alone.
     _keep_in_fp32_modules = ["self_attention_res_proj", "mlp_res_proj", "output_attn_res_proj"]
     _skip_keys_device_placement = ["past_key_values", "cache"]
@@ -112,6 +112,8 @@ class KimiK3PreTrainedModel(PreTrainedModel):
         if isinstance(module, Router):
             init.normal_(module.weight, std=std)
             init.zeros_(module.e_score_correction_bias)
+        elif isinstance(module, PositionTable):
+            init.normal_(module.weight, std=std)
         elif isinstance(module, ShortConv):
             bound = module.weight.shape[-1] ** -0.5
             init.uniform_(module.weight, -bound, bound)

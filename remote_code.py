@@ -1,13 +1,16 @@
 """What makes a folder a remote-code checkpoint: our files, and the `auto_map` that names them."""
 
+import json
 import shutil
 from pathlib import Path
+from typing import Any
 
 from transformers.dynamic_module_utils import get_relative_import_files
 
 from .configuration_kimi_k3 import KimiK3Config
 
 HERE = Path(__file__).parent
+PROCESSOR_FILE = "preprocessor_config.json"
 
 
 def auto_map(model_type: str) -> dict[str, str]:
@@ -21,7 +24,18 @@ def auto_map(model_type: str) -> dict[str, str]:
         "AutoConfig": f"configuration_kimi_k3.{config}",
         "AutoModel": f"modeling_kimi_k3.{base}",
         "AutoModelForCausalLM": f"modeling_kimi_k3.{causal}",
+    } | ({"AutoModelForImageTextToText": f"modeling_kimi_k3.{whole}"} if causal == whole else {})
+
+
+def write_processor(folder: Path, settings: dict[str, Any]) -> None:
+    """The release's own entries name files that ours replace."""
+    classes = {
+        "processor_class": "KimiK3Processor",
+        "auto_map": {"AutoProcessor": "processing_kimi_k3.KimiK3Processor"},
     }
+    (folder / PROCESSOR_FILE).unlink(missing_ok=True)  # it may be a link into another checkpoint
+    (folder / PROCESSOR_FILE).write_text(json.dumps(settings | classes, indent=2) + "\n")
+    write_code("processing_kimi_k3.py", folder)
 
 
 def write_code(entry_point: str, folder: Path) -> None:
@@ -29,4 +43,6 @@ def write_code(entry_point: str, folder: Path) -> None:
     for source in map(Path, {HERE / entry_point, *get_relative_import_files(HERE / entry_point)}):
         target = folder / source.relative_to(HERE)
         target.parent.mkdir(exist_ok=True)
-        shutil.copyfile(source, target)
+        if target.resolve() != source.resolve():
+            target.unlink(missing_ok=True)
+            shutil.copyfile(source, target)

@@ -9,12 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from .backends import cpu_kernels
+from .cache import members
 from .formats import MatrixBank, PackedMatrix
 from .layers import is_hooked
 
 Forward = Callable[[Tensor], Tensor]
 
-KEPT_TAPES = 4
+KEPT_TAPES = 16
 TORCH_ATTRIBUTES = frozenset(vars(nn.Module()))
 
 
@@ -30,7 +31,7 @@ def tensors_in(value: object) -> Sequence[Tensor]:
     return value.buffers if isinstance(value, MatrixBank) else [value] if isinstance(value, Tensor) else []
 
 
-class Snapshot:
+class Assumptions:
     """All that a tape assumes of some modules. Checking it runs no Python loop, as there are thousands of them."""
 
     def __init__(self, roots: Sequence[nn.Module]) -> None:
@@ -63,38 +64,46 @@ class Replayer:
         self.forget()
 
     def forget(self) -> None:
-        self.snapshot: Snapshot | None = None
+        self.assumed: Assumptions | None = None
         self.tapes: dict[object, Any] = {}  # None for a step that cannot be replayed
+        self.seen: list[object] = []
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return type(self), ()
 
     def run(self, function: Forward, x: Tensor, roots: list[nn.Module], cache: Any, real: Tensor | None) -> Tensor:
-        """`function(x)`, which takes one more token for each row of the cache through the modules `roots`."""
+        """`function(x)`, which takes equally many tokens for each of the caches through the modules `roots`."""
         if nn.modules.module._has_any_global_hook() or not self.lock.acquire(blocking=False):
             return function(x)
         try:
-            if self.snapshot is None or not self.snapshot.holds_for(roots):
+            if self.assumed is None or not self.assumed.holds_for(roots):
                 self.forget()
                 if any(is_foreign(module) for root in roots for module in root.modules()):
                     return function(x)
-                self.snapshot = Snapshot(roots)
-            return self.step(function, x, self.snapshot.tensors, cache, real)
+                self.assumed = Assumptions(roots)
+            return self.step(function, x, self.assumed.tensors, cache, real)
         finally:
             self.lock.release()
 
     def step(self, function: Forward, x: Tensor, weights: list[Tensor], cache: Any, real: Tensor | None) -> Tensor:
-        variables = [tensor for layer in cache.layers for tensor in layer.make_room(1)]
-        variables += [] if real is None else [real]
-        key = (x.shape, x.dtype, real is None, torch.get_num_threads(), *(layer.layout() for layer in cache.layers))
+        caches = members(cache)
+        tokens, layers = x.shape[1] // len(caches), [layer for own in caches for layer in own.layers]
+        variables = [tensor for layer in layers for tensor in layer.make_room(tokens)] + (
+            [] if real is None else [real]
+        )
+        key = (x.shape, x.dtype, real is None, len(variables), torch.get_num_threads(), *(x.layout() for x in layers))
         if key not in self.tapes:
+            if x.shape[1] > 1 and key not in self.seen:  # drafts and groups come in many sizes, some only once
+                self.seen = [*self.seen[-KEPT_TAPES:], key]
+                return function(x)
             tape = cpu_kernels().Tape(function, x, variables, weights)
             self.tapes = dict([*self.tapes.items(), (key, None if tape.obstacles else tape)][-KEPT_TAPES:])
         elif (tape := self.tapes[key]) is None:
             return function(x)
         else:
-            cache.layers[0].is_changing = True
+            for layer in layers:
+                layer.is_changing = True
             tape.replay(x, variables)
-            for layer in reversed(cache.layers):
-                layer.advance(1)
+            for layer in layers:
+                layer.advance(tokens)
         return tape.output.clone()

@@ -72,12 +72,18 @@ class ReplyParser:
         for channel in ("reasoning_content", "content"):
             if channel in self._texts:
                 message[channel] = "".join(self._texts[channel])
-        if self._closed_calls:
-            message["tool_calls"] = [
-                {"type": "function", "function": {"name": call.name, "arguments": _read_arguments(call.arguments)}}
-                for call in self._closed_calls
-            ]
-        return message
+        return message | {"tool_calls": self.tool_calls()} if self._closed_calls else message
+
+    def tool_calls(self, skipped: int = 0) -> list[dict[str, Any]]:
+        """Those that are closed, but for the first few."""
+        return [
+            {"type": "function", "function": {"name": call.name, "arguments": _read_arguments(call.arguments)}}
+            for call in self._closed_calls[skipped:]
+        ]
+
+    def channel_of(self, token: int) -> Channel | None:
+        """The field that this id would add its text to, if it came next."""
+        return None if token in self._controls or self._marker or self._argument or self.done else self._channel
 
     def feed(self, ids: Iterable[int]) -> list[Delta]:
         """Takes the next ids (a list, or a 1-D array or tensor) and returns the text that they complete."""

@@ -86,7 +86,8 @@ def check_loadable(model: Any, tensors: Mapping[str, Tensor]) -> None:
     """Run the loader's checks first, so that a whole checkpoint is never replaced by one that is not."""
     if any(".base_layer." in name for name in tensors):
         raise ValueError("This model holds PEFT adapters. Save the PeftModel around it, or merge them first")
-    if missing := [name for name in model.carried_tensors if name not in tensors]:
+    optional = [*model.carried_tensors, *(name for name, _ in model.named_parameters() if name.startswith(VISION))]
+    if missing := [name for name in optional if name not in tensors]:
         raise ValueError(f"Nothing was saved, because the state dict lacks {listed(missing)}")
     entries = {name: Entry("the state dict", DTYPE_NAMES[x.dtype], tuple(x.shape), 0, 0) for name, x in tensors.items()}
     with torch.device("meta"):

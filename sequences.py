@@ -19,6 +19,10 @@ class Sequences:
     real_keys: Tensor | None = None
     first_keys: Tensor | None = None
 
+    def within(self, span: slice) -> "Sequences":
+        """For KDA, in a pass with a cache."""
+        return self if self.real is None else Sequences(self.real[:, span])
+
     @classmethod
     def read(
         cls, embeds: Tensor, seen: int, mask: Tensor | None, position_ids: Tensor | None, boundaries: Tensor | None

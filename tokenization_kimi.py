@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields
 from functools import cache
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ import tiktoken
 from transformers import AddedToken, BatchEncoding, PreTrainedTokenizer
 from transformers.utils import get_json_schema, to_py_obj
 
-from .chat_format import CLOSE, END_OF_MESSAGE, OPEN, SEP, ChatOptions, Segment, chat_segments
+from .chat_format import CLOSE, END_OF_MESSAGE, OPEN, SEP, ChatOptions, Segment, as_chats, chat_segments
 from .reply_parser import ReplyParser
 
 VOCAB_FILE = "tiktoken.model"
@@ -52,10 +53,20 @@ _GENERATED = -1  # Stands in for the assistant's ids, so that its mask is cut an
 class _QuotingText(str):
     """Decoded text that spells a control token in ordinary tokens, and so needs its ids to be parsed.
 
-    The pipeline of transformers 5.17 decodes a reply before it calls `parse_response`.
+    Pipelines decode a reply, and cut the prompt off its front, before they call `parse_response`.
     """
 
     ids: list[int]
+    sizes: list[int]  # in bytes
+
+    def __getitem__(self, key: Any) -> str:
+        text = super().__getitem__(key)
+        if isinstance(key, slice) and key.stop is None and key.step is None:
+            cut, starts = len(self.encode()) - len(text.encode()), [0, *accumulate(self.sizes)]
+            if cut in starts:
+                text, first = _QuotingText(text), starts.index(cut)
+                text.ids, text.sizes = self.ids[first:], self.sizes[first:]
+        return text
 
 
 class TikTokenTokenizer(PreTrainedTokenizer):
@@ -113,12 +124,15 @@ class TikTokenTokenizer(PreTrainedTokenizer):
     def __len__(self) -> int:
         return len(self._token_bytes)
 
+    def token_bytes(self, index: int) -> bytes:
+        self._check_ids([index])
+        return self._token_bytes[index]
+
     def get_vocab(self) -> dict[str, int]:
         return {self._convert_id_to_token(rank): rank for rank in range(len(self._ranks))} | self.added_tokens_encoder
 
     def _convert_id_to_token(self, index: int) -> str:
-        self._check_ids([index])
-        return self._token_bytes[index].decode("latin-1").translate(_LETTER_OF_BYTE)
+        return self.token_bytes(index).decode("latin-1").translate(_LETTER_OF_BYTE)
 
     def _convert_token_to_id(self, token: str) -> int:
         try:
@@ -177,7 +191,7 @@ class TikTokenTokenizer(PreTrainedTokenizer):
         spelled = len(self._added_pattern.findall(text))
         if spelled and spelled > sum(index in self._added_tokens_decoder for index in ids):
             text = _QuotingText(text)
-            text.ids = ids
+            text.ids, text.sizes = ids, [len(self._token_bytes[index]) for index in ids]
         return text
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> tuple[str, ...]:
@@ -226,7 +240,7 @@ class TikTokenTokenizer(PreTrainedTokenizer):
             raise ValueError("return_assistant_tokens_mask needs tokenize=True and return_dict=True")
         kwargs |= {"add_generation_prompt": add_generation_prompt, "continue_final_message": continue_final_message}
         options = _chat_options(tools, kwargs)
-        chats, batched = _as_chats(conversation)
+        chats, batched = as_chats(conversation)
         if batched and options.image_prompts is not None:
             raise ValueError("image_prompts belong to one conversation, and cannot be passed with a batch")
         prompts = [chat_segments(chat, options) for chat in chats]
@@ -353,12 +367,6 @@ def _safe_pieces(text: str) -> Iterator[str]:
                 yield piece[start:cut]
                 start = cut
         yield piece[start:]
-
-
-def _as_chats(conversation: Any) -> tuple[list[Any], bool]:
-    first = conversation[0] if isinstance(conversation, list | tuple) and conversation else None
-    batched = isinstance(first, list | tuple) or hasattr(first, "messages")
-    return [getattr(chat, "messages", chat) for chat in (conversation if batched else [conversation])], batched
 
 
 def _chat_options(tools: Sequence[Any] | None, options: dict[str, Any]) -> ChatOptions:

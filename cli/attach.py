@@ -8,7 +8,7 @@ from pathlib import Path
 
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME
 
-from ..remote_code import auto_map, write_code
+from ..remote_code import PROCESSOR_FILE, auto_map, write_code, write_processor
 from ..saving import staged, weight_files
 from ..tokenization_kimi import VOCAB_FILE, TikTokenTokenizer
 from .source import find, load_model, output_folder, read_json, shard_files
@@ -47,7 +47,7 @@ def is_attached(source: Path, out: Path) -> bool:
 
 def write_all_code(out: Path) -> None:
     write_code("modeling_kimi_k3.py", out)
-    write_code("tokenization_kimi.py", out)
+    write_code("processing_kimi_k3.py", out)
 
 
 def copy_tokenizer_and_settings(source: Path, out: Path, place_vocabulary: Callable[[Path, Path], object]) -> None:
@@ -59,6 +59,7 @@ def copy_tokenizer_and_settings(source: Path, out: Path, place_vocabulary: Calla
         name = TikTokenTokenizer.__name__
         classes = {"AutoTokenizer": [f"tokenization_kimi.{name}", None]}
         copy_json(source, out, "tokenizer_config.json", tokenizer_class=name, auto_map=classes)
+        write_processor(out, read_json(source / PROCESSOR_FILE) if (source / PROCESSOR_FILE).exists() else {})
 
 
 def copy_config(source: Path, out: Path, model_type: str) -> None:

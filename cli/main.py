@@ -41,9 +41,31 @@ def memory_options() -> Parser:
     return options
 
 
-def generation_options() -> Parser:
+def model_options() -> Parser:
     options = Parser(add_help=False, parents=[memory_options()])
     options.add_argument("--model", default="demo", metavar="SOURCE", help=f"{SOURCE_HELP} (the default)")
+    options.add_argument("--backend", choices=["auto", "torch", "cpu", "triton"], default="auto")
+    options.add_argument("--device", default="cpu", help='"cpu" (the default), a GPU such as "cuda:0", or "auto"')
+    options.add_argument("--prefix-memory", metavar="SIZE", help="for snapshots of earlier prompts; 0 keeps none")
+    return options
+
+
+def server_options() -> Parser:
+    options, count = Parser(add_help=False, parents=[model_options()]), number(int, 1)
+    options.add_argument("--host", default="127.0.0.1", help="default: 127.0.0.1; any other needs an API key")
+    options.add_argument("--port", type=number(int, 0, 65535), default=8000, metavar="N", help="default: 8000")
+    options.add_argument("--api-key", metavar="KEY", help="default: $KIMI_K3_API_KEY, which other users cannot see")
+    options.add_argument("--max-batch", type=count, default=32, metavar="N", help="replies at once; default: 32")
+    options.add_argument("--max-queue", type=number(int, 0), default=256, metavar="N", help="waiting; default: 256")
+    options.add_argument("--max-context", type=count, metavar="N", help="tokens; default: the model's, up to 131072")
+    options.add_argument(
+        "--prompt-chunk", type=count, metavar="N", help="prompt tokens in a step; default: 512, or 4096 from disk"
+    )
+    return options
+
+
+def generation_options() -> Parser:
+    options = Parser(add_help=False, parents=[model_options()])
     options.add_argument("--system", metavar="TEXT", help="a system message")
     options.add_argument("--effort", choices=["low", "high", "max"], default="max", help="how much to think")
     options.add_argument("--no-thinking", action="store_true", help="answer without reasoning first")
@@ -51,7 +73,7 @@ def generation_options() -> Parser:
     options.add_argument("--temperature", type=number(float, 0), metavar="T", help="0 is greedy; default: the model's")
     options.add_argument("--top-p", type=number(float, 0, 1), metavar="P", help="sample from this share of the mass")
     options.add_argument("--seed", type=number(int, 0, 2**63 - 1), metavar="N", help="make sampling repeatable")
-    options.add_argument("--backend", choices=["auto", "torch", "cpu"], default="auto")
+    options.add_argument("--lookup", type=number(int, 1, 31), metavar="N", help="draft N tokens from the prompt")
     options.add_argument("--report", action="store_true", help="after each reply, show the memory and the hit rate")
     return options
 
@@ -68,6 +90,8 @@ def build_parser() -> argparse.ArgumentParser:
     generate = add("generate", "talk", "Answer one prompt. Reasoning goes to standard error.", generation_options())
     generate.add_argument("prompt", metavar="PROMPT", help='the text, or "-" to read standard input')
     generate.add_argument("--raw", action="store_true", help="continue the text instead of answering it")
+    generate.add_argument("--image", action="append", default=[], metavar="FILE", help="show it first; repeatable")
+    add("serve", "serve", "Serve the OpenAI API.", server_options())
     add("chat", "talk", "Chat, a line at a time. Ctrl-C stops a reply, and Ctrl-D leaves.", generation_options())
     attach = add("attach", "attach", "Make OUT a remote-code checkpoint that links to SOURCE's weights.")
     attach.add_argument("source", metavar="SOURCE", help=SOURCE_HELP)

@@ -7,6 +7,7 @@ from typing import Any
 from ..budget import size
 from ..configuration_kimi_k3 import KDA, MLA
 from ..free_memory import free_memory
+from ..matching import VISION
 from ..memory_report import table
 from ..tokenization_kimi import VOCAB_FILE, TikTokenTokenizer
 from .source import find, load_model, shard_files
@@ -15,7 +16,8 @@ from .source import find, load_model, shard_files
 def inspect(args: argparse.Namespace) -> None:
     folder = find(args.source)
     model = load_model(folder, dtype=args.dtype, max_memory=args.max_memory)
-    vision = f"{size(sum(tensor.nbytes for tensor in model.carried_tensors.values()))}, kept and not run"
+    tower = sum(weight.nbytes for name, weight in model.named_parameters() if name.startswith(VISION))
+    vision = f"{size(tower)}, read when an image needs it" if tower else "none"
     rows = {"Checkpoint": str(folder), **describe_files(folder, model), "Vision": vision, "Back end": model.backend}
     print(table(rows | {"Free memory": size(free_memory())} | model.memory_report().rows()))
 

@@ -1,5 +1,6 @@
 """Finding and opening the checkpoint that the user named."""
 
+import argparse
 import json
 import re
 from pathlib import Path
@@ -68,6 +69,12 @@ def model_class(folder: Path) -> Any:
 def load_model(folder: Path, **options: Any) -> Any:
     logging.disable_progress_bar()  # mapping the weights takes no time worth a bar
     return model_class(folder).from_pretrained(folder, **options)
+
+
+def load_to_run(folder: Path, args: argparse.Namespace) -> Any:
+    return load_model(
+        folder, backend=args.backend, dtype=args.dtype, max_memory=args.max_memory, device_map=args.device
+    )
 
 
 def blank_model(folder: Path) -> Any:

@@ -9,11 +9,10 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from ..cache import KimiK3Cache
 from ..chat_format import END_OF_MESSAGE
-from ..generation import CACHE_KEY
-from ..tokenization_kimi import TikTokenTokenizer
-from .source import find, load_model
+from ..pictures import Picture
+from ..processing_kimi_k3 import KimiK3Processor
+from .source import find, load_to_run
 from .streaming import ReplyPrinter
 
 BAR = "Reading the prompt: {percentage:3.0f}%|{bar}| {elapsed}, {remaining} left"
@@ -21,35 +20,33 @@ PROGRESS_DELAY = 2  # seconds
 
 
 class Speaker:
-    """A model that prints its replies. It keeps its cache while each prompt goes on from the last reply."""
+    """A model that prints its replies."""
 
     def __init__(self, args: argparse.Namespace) -> None:
         folder = find(args.model)
-        self.args, self.tokenizer = args, TikTokenTokenizer.from_pretrained(folder)
-        self.model = load_model(folder, backend=args.backend, dtype=args.dtype, max_memory=args.max_memory)
-        self.cache = KimiK3Cache(self.model.config)
-        self.cached_ids: list[int] = []
+        self.args, self.processor = args, KimiK3Processor.from_pretrained(folder)
+        self.tokenizer, self.model = self.processor.tokenizer, load_to_run(folder, args)
+        self.prefixes = self.model.prefix_store(args.prefix_memory) if args.command == "chat" else None
         torch.seed() if args.seed is None else torch.manual_seed(args.seed)
 
     def answer(self, messages: list[dict[str, Any]]) -> dict[str, Any]:
         options = {"thinking": not self.args.no_thinking, "thinking_effort": self.args.effort}
-        ids = self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False, **options)
-        return self.complete(ids, prefix=ids)
+        inputs = self.processor(messages=messages, **options)
+        ids = inputs.pop("input_ids")[0].tolist()
+        return self.complete(ids, prefix=ids, **{key: inputs.get(key) for key in ("pixel_values", "grid_thws")})
 
-    def complete(self, ids: list[int], prefix: list[int]) -> dict[str, Any]:
+    def complete(self, ids: list[int], prefix: list[int], **images: Any) -> dict[str, Any]:
         limit = self.model.config.get_text_config().max_position_embeddings
         if len(ids) >= limit:
             raise ValueError(f"The prompt has {len(ids):,} tokens, and this model's context is {limit:,}")
-        known, self.cached_ids = self.cached_ids, []  # an interrupted call leaves nothing to go on from
-        if not (0 < len(known) < len(ids) and ids[: len(known)] == known):
-            self.cache.reset()
-        room, prompt = min(self.args.max_new_tokens, limit - len(ids)), torch.tensor([ids])
-        new = len(ids) - self.cache.get_seq_length()
-        with self.progress(new) as finish, ReplyPrinter(self.tokenizer.reply_parser(prefix), finish) as printer:
-            output = self.model.generate(
+        room, prompt = min(self.args.max_new_tokens, limit - len(ids)), torch.tensor([ids], device=self.model.device)
+        with self.progress(len(ids)) as finish, ReplyPrinter(self.tokenizer.reply_parser(prefix), finish) as printer:
+            self.model.generate(
                 prompt,
                 attention_mask=torch.ones_like(prompt),
-                **{CACHE_KEY: self.cache},
+                **images,
+                prefixes=self.prefixes,
+                prompt_lookup_num_tokens=self.args.lookup,
                 streamer=printer,
                 max_new_tokens=room,
                 max_length=None,
@@ -61,7 +58,6 @@ class Speaker:
             print(f"kimi-k3: stopped at the limit of {room:,} new tokens", file=sys.stderr)
         if self.args.report:
             print(self.model.memory_report(measure_disk=False), file=sys.stderr)
-        self.cached_ids = output[0, :-1].tolist()
         return printer.parser.message
 
     def sampling(self) -> dict[str, Any]:
@@ -81,11 +77,13 @@ class Speaker:
             bar = tqdm(total=tokens * len(layers), bar_format=BAR, delay=PROGRESS_DELAY, leave=False, disable=None)
             stack.enter_context(bar)
 
-            def advance(layer: object, inputs: Any, outputs: object) -> None:
+            def advance(layer: object, inputs: Any, options: Any, outputs: object) -> None:
+                if not bar.n:  # a snapshot may have spared some
+                    bar.total = (tokens + inputs[0].shape[1] - options["step"].cache.get_seq_length()) * len(layers)
                 bar.update(inputs[0].shape[1])
 
             for layer in layers:
-                stack.enter_context(layer.register_forward_hook(advance))
+                stack.enter_context(layer.register_forward_hook(advance, with_kwargs=True))
             yield stack.close
 
 
@@ -97,13 +95,14 @@ def generate(args: argparse.Namespace) -> None:
     prompt = sys.stdin.buffer.read().decode("utf-8-sig") if args.prompt == "-" else args.prompt
     if not prompt:
         raise ValueError("The prompt is empty")
-    if args.raw and args.system:
-        raise ValueError("--system needs a chat, and --raw continues plain text")
+    if args.raw and (args.system or args.image):
+        raise ValueError("--system and --image need a chat, and --raw continues plain text")
+    images = [{"type": "image", "image": Picture(name)} for name in args.image]
     speaker = Speaker(args)
     if args.raw:
         speaker.complete(speaker.tokenizer.encode(prompt, allow_special_tokens=False), prefix=[])
     else:
-        speaker.answer([*opening(args), {"role": "user", "content": prompt}])
+        speaker.answer([*opening(args), {"role": "user", "content": [*images, {"type": "text", "text": prompt}]}])
 
 
 def chat(args: argparse.Namespace) -> None:

@@ -30,6 +30,14 @@ def write_last(target: Tensor, parts: Sequence[Tensor]) -> None:
         left += columns
 
 
+def join_tokens(parts: Sequence[Tensor]) -> Tensor:
+    (batch, _, *rest), end = parts[0].shape, 0
+    out = launch.empty((batch, sum(part.shape[1] for part in parts), *rest), parts[0].dtype)
+    for part in parts:
+        write_last(out.flatten(2)[:, : (end := end + part.shape[1])], [part.flatten(2)])
+    return out
+
+
 @launch.Worker
 def copy_rows(
     part: int, parts: int, line: int, source: int, pitch: int, target: int, stride: int, length: int, width: int,

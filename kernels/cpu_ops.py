@@ -27,7 +27,7 @@ float_zeros, cast, add, sigmoid_gate = cpu_rows.float_zeros, cpu_rows.cast, cpu_
 route, sort_choices, add_choices = cpu_routing.route, cpu_routing.sort_choices, cpu_routing.add_choices
 short_conv, delta_gates, delta_rule = cpu_kda.short_conv, cpu_kda.delta_gates, cpu_kda.delta_rule
 write_last, fold_query, unfold_values = cpu_latents.write_last, cpu_latents.fold_query, cpu_latents.unfold_values
-attention, Tape = cpu_attention.attention, cpu_tape.Tape
+attention, join_tokens, Tape = cpu_attention.attention, cpu_latents.join_tokens, cpu_tape.Tape
 
 transposed_linear, transposed_grouped_linear = (
     cpu_transposed.transposed_linear,

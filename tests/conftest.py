@@ -1,15 +1,30 @@
+import json
 import os
 import shutil
 from pathlib import Path
 
 import pytest
+import torch
 from helpers import load
 from huggingface_hub import constants
 from make_checkpoint import PRESETS, write_checkpoint
 
+from kimi_k3.demo import MODEL
+
 REFERENCE = Path(__file__).resolve().parents[2] / "shared" / "reference"
 # Processes with a Hub cache of their own still share the compiled kernels.
 os.environ.setdefault("HF_ASSETS_CACHE", constants.HF_ASSETS_CACHE)
+if "PYTEST_XDIST_WORKER" in os.environ:  # threads that spin for a core would make every worker several times slower
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    torch.set_num_threads(1)
+
+
+@pytest.fixture
+def two_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)
 
 
 @pytest.fixture(scope="session")
@@ -33,6 +48,16 @@ def checkpoint(tmp_path_factory):
         return folders[key]
 
     return make
+
+
+@pytest.fixture(scope="session")
+def sighted(checkpoint, tmp_path_factory):
+    """`tiny` with the demo model's tokenizer, and settings for small images."""
+    folder = Path(shutil.copytree(checkpoint(vocab_size=2560), tmp_path_factory.mktemp("sighted") / "sighted"))
+    for name in "tiktoken.model", "tokenizer_config.json":
+        shutil.copy(MODEL / name, folder)
+    (folder / "preprocessor_config.json").write_text(json.dumps({"media_proc_cfg": {"in_patch_limit": 12}}))
+    return folder
 
 
 @pytest.fixture

@@ -1,4 +1,6 @@
+import base64
 import hashlib
+import io
 import json
 import os
 import re
@@ -9,6 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from PIL import Image
 from safetensors.torch import load_file, save_file
 
 import kimi_k3
@@ -70,9 +73,28 @@ def random_ids(*shape, seed=0):
     return torch.randint(128, shape, generator=torch.Generator().manual_seed(seed))
 
 
+def noise(width, height, seed=0):
+    return Image.fromarray((2 * random_ids(height, width, 3, seed=seed)).byte().numpy())
+
+
+def encoded(picture, kind="PNG", **options):
+    picture.save(file := io.BytesIO(), kind, **options)
+    return file.getvalue()
+
+
+def data_url(picture):
+    return f"data:image/png;base64,{base64.b64encode(encoded(picture)).decode()}"
+
+
 @torch.no_grad()
 def logits(model, ids, **options):
     return model(ids, **options).logits
+
+
+def warm_cache(model, ids, **options):
+    cache = kimi_k3.KimiK3Cache(model.config)
+    logits(model, ids, past_key_values=cache, **options)
+    return cache
 
 
 def greedy(model, ids, tokens=8, **options):

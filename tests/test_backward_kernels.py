@@ -11,6 +11,8 @@ from kimi_k3 import ops_reference_kda as kda
 from kimi_k3.formats import INT4, INT8, MXFP4, MatrixBank
 from kimi_k3.ops import Ops
 
+pytestmark = pytest.mark.usefixtures("two_threads")
+
 
 def slopes(op, *arguments):
     """Of a random weighting of the outputs, to each float argument."""

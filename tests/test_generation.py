@@ -5,7 +5,7 @@ import itertools
 
 import pytest
 import torch
-from helpers import assert_equal, assert_same_gradients, gradients, greedy, load, logits, random_ids
+from helpers import assert_equal, assert_same_gradients, gradients, greedy, load, logits, random_ids, warm_cache
 from transformers import DynamicCache, StaticCache
 
 from kimi_k3 import KimiK3Cache
@@ -17,12 +17,6 @@ def in_pieces(model, ids, cuts, mask=None):
         seen = None if mask is None else mask[:, :end]
         pieces.append(model(ids[:, start:end], attention_mask=seen, past_key_values=cache).logits)
     return torch.cat(pieces, dim=1)
-
-
-def warm_cache(model, ids, **options):
-    cache = KimiK3Cache(model.config)
-    logits(model, ids, past_key_values=cache, **options)
-    return cache
 
 
 @torch.no_grad()
@@ -146,17 +140,6 @@ def test_a_streamer_gets_every_token(model):
 
     streamer = Collector()
     assert [*greedy(model, random_ids(1, 5), streamer=streamer)[0].tolist(), "end"] == streamer
-
-
-def test_what_would_need_a_rollback_is_refused(model):
-    ids = random_ids(1, 8)
-    cache = warm_cache(model, ids[:, :6])
-    with pytest.raises(ValueError, match="cannot be rolled back"):
-        cache.crop(-1)
-    for options in {"prompt_lookup_num_tokens": 3}, {"assistant_model": model}:
-        with pytest.raises(ValueError, match=r"rolled back|stateful"):
-            greedy(model, ids, past_key_values=cache, **options)
-    assert torch.equal(greedy(model, ids, past_key_values=cache), greedy(model, ids))
 
 
 def test_a_cache_that_does_not_fit_is_refused(model):

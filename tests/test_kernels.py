@@ -16,6 +16,7 @@ from kimi_k3 import ops_reference_mla as mla
 from kimi_k3.backends import cpu_kernels
 from kimi_k3.formats import INT4, INT8, MXFP4, FloatBank, MatrixBank, PackedMatrix
 
+pytestmark = pytest.mark.usefixtures("two_threads")
 kernels = cpu_kernels()
 launch, vectors = kernels.cpu_launch, kernels.cpu_launch.vectors
 DTYPES = [torch.float32, torch.bfloat16]

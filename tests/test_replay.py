@@ -9,8 +9,10 @@ import torch
 from helpers import TINY_PRESETS, greedy, load, random_ids
 from peft import LoraConfig, inject_adapter_in_model
 
-from kimi_k3 import KimiK3Cache, cache
+from kimi_k3 import KimiK3Cache, cache_layers
 from kimi_k3.backends import cpu_kernels
+
+pytestmark = pytest.mark.usefixtures("two_threads")
 
 
 @torch.no_grad()
@@ -45,7 +47,7 @@ def replays(monkeypatch):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("preset", TINY_PRESETS)
 def test_as_the_cache_grows_moves_and_changes_its_rows(checkpoint, replays, monkeypatch, preset, dtype):
-    monkeypatch.setattr(cache.LatentLayer, "least_growth", 3)
+    monkeypatch.setattr(cache_layers.LatentLayer, "least_growth", 3)
     model, choices = load(checkpoint(preset), dtype, backend="cpu"), random.Random(preset)
     mask = torch.arange(185) >= torch.tensor([[0], [7], [180]])
     memory = started(model, random_ids(3, 185), mask)

@@ -1,0 +1,1 @@
+"""`kimi-k3 serve`: the OpenAI API over one model."""
