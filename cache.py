@@ -71,7 +71,7 @@ class KimiK3Cache(Cache):
         self.noted = torch.cat([before.to(tokens.device), tokens], dim=1)
 
     def check(self) -> None:
-        if len({layer.length for layer in self.layers}) > 1 or any(layer.is_changing for layer in self.layers):
+        if any(layer.is_changing or layer.length != self.layers[0].length for layer in self.layers):
             raise ValueError(
                 "This cache is half updated, by a call that was interrupted. Start again from an empty one"
             )
@@ -146,6 +146,10 @@ class KimiK3Cache(Cache):
     @property
     def marks(self) -> list[int]:
         return next((sorted(layer.marked) for layer in self.layers if hasattr(layer, "marked")), [])
+
+    @property
+    def awaits_marks(self) -> bool:
+        return any(mark > self.get_seq_length() for mark in self.marks)
 
     def snapshot(self, length: int | None = None, earlier: Snapshot | None = None) -> Snapshot:
         """Of all tokens, or of a marked number. It shares the latents of `earlier`, a snapshot of its first tokens."""

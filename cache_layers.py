@@ -119,6 +119,8 @@ class KDALayer(SharedOperations, LinearAttentionLayer):
         self.length, self.is_changing = 0, False
 
     def pieces(self, tokens: int) -> list[tuple[Any, slice]]:
+        if not self.marked:
+            return [(self, WHOLE)]
         cuts = sorted(mark - self.length for mark in self.marked if self.length < mark < self.length + tokens)
         return [(self, slice(*span)) for span in itertools.pairwise([0, *cuts, tokens])] if cuts else [(self, WHOLE)]
 
@@ -133,7 +135,7 @@ class KDALayer(SharedOperations, LinearAttentionLayer):
         self.length += tokens
         if self.journal is not None:
             self.journal.length += tokens
-        if self.length in self.marked and self.state is not None:
+        if self.marked and self.length in self.marked and self.state is not None:
             self.marked[self.length] = self.state.map(on_host)
         self.is_changing = False
 
@@ -184,6 +186,14 @@ class LatentLayer(SharedOperations, DynamicLayer):
             (latents,) = self.make_room(tokens)
             ops.write_last(latents, parts)
         self.advance(tokens)
+        return latents
+
+    def put(self, parts: Sequence[Tensor], position: Tensor) -> Tensor:
+        """`append` for a static step. Returns the whole buffer."""
+        self.make_room(1)
+        assert self.buffer is not None
+        latents = self.buffer[:, 0].index_copy_(1, position, torch.cat(list(parts), dim=-1).to(self.buffer.dtype))
+        self.advance(1)
         return latents
 
     def make_room(self, tokens: int) -> Sequence[Tensor]:

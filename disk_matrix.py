@@ -107,7 +107,7 @@ class DiskMatrix:
         result, top = torch.empty(self.entries[0].shape, dtype=self.form, device="cpu"), 0
         with self.ring.reader.turn():
             for slab in self.slabs():
-                result[top : (top := top + len(slab))] = slab
+                result.view(len(result), -1)[top : (top := top + len(slab))] = slab
         return result
 
     def look_up(self, ids: Tensor) -> Tensor:

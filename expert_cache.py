@@ -14,6 +14,13 @@ from .slots import Block, Extent, Ring, Slot, Stream
 from .waves import Wave, wave_length
 
 
+def newest_first(distinct: Tensor, counts: Tensor, order: Tensor, weights: Tensor) -> list[int]:
+    """The next token is likeliest to choose what the last ones chose, and of those what they gave most weight."""
+    latest = order[counts.cumsum(0) - 1]
+    worth = latest // weights.shape[-1] + weights.detach().flatten()[latest].double().sigmoid()
+    return distinct[worth.argsort(descending=True)].tolist()
+
+
 class ExpertCache:
     """The slots that all layers on disk share."""
 
@@ -37,7 +44,7 @@ class DiskExperts:
         self, cache: ExpertCache, layer: int, banks: Mapping[str, MatrixBank], shards: Mapping[str, Sequence[Shard]]
     ) -> None:
         self.cache, self.layer, self.banks, self.files = cache, layer, dict(banks), shards
-        self.sizes = {name: [part.nbytes for part in bank[0][1:]] for name, bank in banks.items()}
+        self.sizes = {name: [part.nbytes for part in bank.matrix(0)[1:]] for name, bank in banks.items()}
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return type(None), ()  # a pickle has the banks' bytes
@@ -69,11 +76,10 @@ class DiskExperts:
         places = np.array([[(index, at) for at in pair] for index, pair in enumerate(offsets)], dtype=np.int64)
         return MatrixBank(self.banks[matrix].shape, [x.memory for x in slots if x.memory is not None], places)
 
-    def arrivals(self, ids: Tensor, matrices: Sequence[str], most_rows: int) -> Iterator[Wave]:
+    def arrivals(self, distinct: Tensor, counts: Tensor, matrices: Sequence[str], most_rows: int) -> Iterator[Wave]:
         """Reading starts at once. Experts come in order, whatever is cached, so the sums are a resident layer's."""
-        distinct, counts = ids.unique_consecutive(return_counts=True)
         stream, bounds = self.stream(distinct.tolist(), matrices), [0, *counts.cumsum(0).tolist()]
-        ranks = torch.arange(len(distinct), device=ids.device).repeat_interleave(counts)
+        ranks = torch.arange(len(distinct), device=distinct.device).repeat_interleave(counts)
 
         def waves() -> Iterator[Wave]:
             first = 0
@@ -94,7 +100,8 @@ class DiskBank:
     def __init__(self, source: DiskExperts, matrix: str) -> None:
         self.source, self.matrix = source, matrix
 
-    def apply(self, product: Callable[[MatrixBank, slice, Tensor], Tensor], ids: Tensor) -> Tensor:
+    def apply(self, product: Callable[[MatrixBank, slice | Tensor, Tensor], Tensor], ids: Tensor) -> Tensor:
         with self.source.cache.ring.reader.turn():
-            waves = self.source.arrivals(ids, [self.matrix], len(ids))
+            distinct, counts = ids.unique_consecutive(return_counts=True)
+            waves = self.source.arrivals(distinct, counts, [self.matrix], len(ids))
             return torch.cat([product(wave.banks[self.matrix], wave.span, wave.ids) for wave in waves])

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import ChainMap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -11,19 +11,12 @@ from torch import Tensor, nn
 
 from .adapters import AdapterSite, HasSites
 from .configuration_kimi_k3 import KimiK3TextConfig
-from .expert_cache import DiskBank, DiskExperts
+from .expert_cache import DiskBank, DiskExperts, newest_first
 from .formats import MXFP4, FloatBank, MatrixBank, PackedMatrix, Specs
+from .gpu_experts import GpuExperts
 from .layers import OpsModule, changed_tensors, is_plain, matrix_of, projection
 from .ops_reference import runs
 from .waves import Wave, most_rows, resident_waves
-
-
-def newest_first(ids: Tensor, order: Tensor, weights: Tensor) -> list[int]:
-    """The next token is likeliest to choose what the last ones chose, and of those what they gave most weight."""
-    distinct, counts = ids.unique_consecutive(return_counts=True)
-    latest = order[counts.cumsum(0) - 1]
-    worth = latest // weights.shape[-1] + weights.detach().flatten()[latest].double().sigmoid()
-    return distinct[worth.argsort(descending=True)].tolist()
 
 
 def matrix_shapes(config: KimiK3TextConfig) -> dict[str, tuple[int, int]]:
@@ -33,6 +26,8 @@ def matrix_shapes(config: KimiK3TextConfig) -> dict[str, tuple[int, int]]:
 
 
 class FloatExperts(OpsModule, nn.ModuleList):
+    on_gpu = None  # they are parameters, and move with their layer
+
     def __init__(self, config: KimiK3TextConfig) -> None:
         shapes = matrix_shapes(config)
         super().__init__(
@@ -69,13 +64,18 @@ class PackedExperts(OpsModule, HasSites):
         self.count, self.shapes = config.num_experts or 0, matrix_shapes(config)
         self.banks: dict[str, MatrixBank] = {}
         self.on_disk: DiskExperts | None = None  # reads the same bytes, which are then not touched in `banks`
+        self.on_gpu: GpuExperts | None = None
+        self.stays_on_host = False  # as `device_map` may ask
         for matrix, shape in self.shapes.items():
             self.add_module(matrix, AdapterSite.of(shape, self.count))
 
     def pack(self, experts: FloatExperts) -> None:
         for matrix in self.shapes:
             weights = (experts.get_parameter(f"{expert}.{matrix}.weight") for expert in range(self.count))
-            self.banks[matrix] = MatrixBank.of([PackedMatrix.quantize(weight) for weight in weights])
+            self.hold(matrix, [PackedMatrix.quantize(weight) for weight in weights])
+
+    def hold(self, matrix: str, matrices: Sequence[PackedMatrix]) -> None:
+        self.banks[matrix], self.on_disk, self.on_gpu = MatrixBank.of(matrices), None, None
 
     @contextlib.contextmanager
     def waves(self, ids: Tensor, order: Tensor, weights: Tensor, width: int) -> Iterator[Iterator[Wave]]:
@@ -85,11 +85,27 @@ class PackedExperts(OpsModule, HasSites):
             yield resident_waves(ids, width, self.banks)
             return
         with self.on_disk.cache.ring.reader.turn():
-            self.on_disk.keep(newest_first(ids, order, weights))
+            distinct, counts = ids.unique_consecutive(return_counts=True)
+            self.on_disk.keep(newest_first(distinct, counts, order, weights))
             if torch.is_grad_enabled():
                 yield resident_waves(ids, width, {matrix: DiskBank(self.on_disk, matrix) for matrix in self.banks})
             else:
-                yield self.on_disk.arrivals(ids, list(self.banks), most_rows(width))
+                yield self.on_disk.arrivals(distinct, counts, list(self.banks), most_rows(width))
+
+    @contextlib.contextmanager
+    def reading(self, experts: Tensor, matrices: Sequence[str]) -> Iterator[Iterator[Wave]]:
+        """Each of these once, for a card."""
+        if self.on_disk is None:
+            yield iter([Wave(slice(None), experts, self.banks)])
+            return
+        with self.on_disk.cache.ring.reader.turn():
+            if not (self.on_gpu is None or self.on_gpu.is_resident):
+                self.on_disk.keep(experts.tolist())
+            yield self.on_disk.arrivals(experts, torch.ones_like(experts), matrices, len(experts))
+
+    def _apply(self, fn: Any, recurse: bool = True) -> nn.Module:
+        self.on_gpu = None  # the next pass sees where the layer is
+        return super()._apply(fn, recurse)
 
     def forward(self, matrix: str, x: Tensor, wave: Wave, sources: Tensor | None = None) -> Tensor:
         if not len(wave.ids):
@@ -106,7 +122,7 @@ class PackedExperts(OpsModule, HasSites):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         for matrix, bank in self.banks.items():
-            parts = (part for expert in range(self.count) for part in bank[expert][1:])
+            parts = (part for expert in range(self.count) for part in bank.matrix(expert)[1:])
             destination.update(zip(self.tensor_specs(prefix, matrix), parts, strict=True))
 
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *report: Any) -> None:
@@ -121,5 +137,4 @@ class PackedExperts(OpsModule, HasSites):
             if changed.keys() & names.keys() and names.keys() <= held.keys():
                 parts = [held[name] for name in names]
                 pairs = zip(parts[::2], parts[1::2], strict=True)
-                self.banks[matrix] = MatrixBank.of([PackedMatrix(MXFP4, *pair) for pair in pairs])
-                self.on_disk = None
+                self.hold(matrix, [PackedMatrix(MXFP4, *pair) for pair in pairs])

@@ -46,7 +46,7 @@ def own_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
 def sampled_experts(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
     for name, bank in vars(module).get("banks", {}).items():
         for expert in range(0, len(bank), -(-len(bank) // SAMPLED_EXPERTS)):
-            yield from ((f"{expert}.{name}", part[:8]) for part in bank[expert][1:])
+            yield from ((f"{expert}.{name}", part[:8]) for part in bank.matrix(expert)[1:])
 
 
 def adapters_of(module: Any) -> list[tuple[str, object]]:

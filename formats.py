@@ -174,7 +174,7 @@ class MatrixBank:
 
     @property
     def nbytes(self) -> int:
-        return len(self) * self[0].nbytes
+        return len(self) * self.matrix(0).nbytes
 
     def addresses(self) -> array:
         """Of each matrix's codes and scales, for now: torch moves a buffer that is shared with another process."""
@@ -187,7 +187,7 @@ class MatrixBank:
     def __len__(self) -> int:
         return len(self.places)
 
-    def __getitem__(self, index: int) -> PackedMatrix:
+    def matrix(self, index: int) -> PackedMatrix:
         parts = zip(self.places[index].tolist(), MXFP4.tensors(*self.shape).values(), strict=True)
         views = (self.buffers[buffer][at:][: shape[0] * shape[1]].view(shape) for (buffer, at), (_, shape) in parts)
         return PackedMatrix(MXFP4, *views)
@@ -198,6 +198,19 @@ class MatrixBank:
 
     def __deepcopy__(self, memo: dict[int, object]) -> "MatrixBank":
         return self  # as for a PackedMatrix
+
+
+class StackedBank(NamedTuple):
+    """MXFP4 matrices at equal distances, as in a card's slots. Both tensors are `[matrices, rows, bytes]`."""
+
+    codes: Tensor
+    scales: Tensor
+
+    def matrix(self, index: int) -> PackedMatrix:
+        return PackedMatrix(MXFP4, self.codes[index], self.scales[index])
+
+    def apply(self, product: Callable[["StackedBank", slice, Tensor], Tensor], ids: Tensor) -> Tensor:
+        return product(self, slice(None), ids)
 
 
 class FloatBank:

@@ -192,7 +192,7 @@ class KimiK3GenerationMixin(GenerationMixin):
         embeds, mask, positions = map(model_kwargs.get, ("inputs_embeds", "attention_mask", "position_ids"))
         rows, length = (input_ids if embeds is None else embeds).shape[:2]
         total = model_kwargs[CACHE_KEY].get_seq_length() + len(unseen)
-        fitting = len(unseen) if is_recorded(config) else self.base_model.placement.chunk_size(rows, len(unseen), total)
+        fitting = len(unseen) if is_recorded(config) else self.base_model.chunk_size(rows, len(unseen), total)
         size = config.prefill_chunk_size or fitting
         for start in unseen[::size]:
             stop = min(start + size, unseen.stop)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from .cache_layers import WHOLE, KDALayer, KDAState, LayerGroup
 from .configuration_kimi_k3 import KimiK3TextConfig
-from .layers import OpsModule, RMSNorm, project, projection
+from .layers import OpsModule, RMSNorm, is_hooked, project, projection
 from .sequences import Sequences
 
 L2_EPS = 1e-6
@@ -67,11 +67,27 @@ class KimiDeltaAttention(OpsModule):
         memory.state = memory.state or self.empty_state(inputs[0])
         held = memory.make_room(tokens := inputs[0].shape[1])
         memory.is_changing = True
-        output, state = self.mix(inputs, KDAState(*held[:4]), sequences, *held[4:])
+        if sequences.position is None:
+            output, state = self.mix(inputs, KDAState(*held[:4]), sequences, *held[4:])
+        else:
+            output, state = self.static_step(inputs, KDAState(*held), sequences)
         # Autograd may hold these, and a later step's kernels overwrite the cache's.
         memory.state = state.map(Tensor.clone) if torch.is_grad_enabled() else state
         memory.advance(tokens)
         return output
+
+    def static_step(self, inputs: Sequence[Tensor], state: KDAState, sequences: Sequences) -> tuple[Tensor, KDAState]:
+        """The state stays where it is, so that a CUDA graph can find it again."""
+        convolutions = self.q_conv1d, self.k_conv1d, self.v_conv1d
+        if any(type(x) is not ShortConv or is_hooked(x) for x in convolutions):
+            output, after = self.mix(inputs, state, sequences)
+        else:
+            weights = [*(x.weight for x in convolutions), self.dt_bias, self.A_log]
+            output, *after = self.ops.kda_step(inputs, state, weights, self.gate_lower_bound, L2_EPS, sequences.real)  # type: ignore[assignment]
+        for old, new in zip(state, after, strict=True):
+            if new is not old:
+                old.copy_(new)
+        return output, state
 
     def mix(
         self, inputs: Sequence[Tensor], state: KDAState, sequences: Sequences, journal: Tensor | None = None
@@ -82,9 +98,10 @@ class KimiDeltaAttention(OpsModule):
         v, v_history = self.v_conv1d(inputs[2], state.v_history, sequences)
         q, k = self.with_length(q.view(heads), self.head_dim**-0.5), self.with_length(k.view(heads), 1.0)
         decay, beta = self.ops.delta_gates(inputs[3], inputs[4], *settings, sequences.real, sequences.starts)
+        may_round = inputs[0].dtype == torch.bfloat16 and journal is None
         if journal is not None:
             self.ops.write_last(journal, [x.detach().flatten(2) for x in (*inputs[:3], k, v, decay, beta)])
-        output, recurrent = self.ops.delta_rule(q, k, v.view(heads), decay, beta, state.recurrent)
+        output, recurrent = self.ops.delta_rule(q, k, v.view(heads), decay, beta, state.recurrent, may_round)
         return output, KDAState(q_history, k_history, v_history, recurrent)
 
     def with_length(self, x: Tensor, length: float) -> Tensor:

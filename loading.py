@@ -2,8 +2,8 @@
 
 import contextlib
 import gc
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from .disk_tensor import DiskTensor
 from .expert_cache import DiskExperts, ExpertCache
 from .expert_store import PackedExperts
 from .formats import MatrixBank
+from .gpu_placement import choose_devices
 from .kda import KimiDeltaAttention
 from .layers import PackedLinear
 from .mappings import SMALLEST_PRIVATE_MAP, Mappings, ReadOnlyFiles
@@ -31,6 +32,7 @@ from .slots import Ring
 @dataclass
 class Weights:
     placement: Placement
+    devices: Mapping[str, torch.device]
     tensors: dict[str, Tensor] = field(default_factory=dict)  # for transformers to place, under the model's names
     carried: dict[str, Tensor] = field(default_factory=dict)
     experts: dict[PackedExperts, dict[str, MatrixBank]] = field(default_factory=dict)
@@ -75,12 +77,20 @@ def collector_paused() -> Iterator[None]:
 
 
 @collector_paused()
-def open_checkpoint(model: Any, paths: Iterable[str], dtype: torch.dtype, request: MemoryRequest) -> Weights:
+def open_checkpoint(
+    model: Any, paths: Iterable[str], dtype: torch.dtype, request: MemoryRequest, device_map: Any
+) -> Weights:
     """Shape a model on the meta device after these shards, check them, and open them within the budget."""
     stored, mappings = read_headers(paths), Mappings()
     claims = match(model, stored, dtype)
+    request.check([name for name, _ in model.named_modules()] + list(claims.tensors))
+    request = replace(request, devices=choose_devices(model, claims, request, device_map))
     plan, work = plan_model(model, claims, stored, dtype, request)
-    weights, files, shards = Weights(Placement(mappings, plan, work)), ReadOnlyFiles(mappings), Shards(mappings)
+    weights, files, shards = (
+        Weights(Placement(mappings, plan, work), request.devices),
+        ReadOnlyFiles(mappings),
+        Shards(mappings),
+    )
     for experts, banks in claims.experts.items():
         weights.experts[experts] = {name: map_bank(experts.shapes[name], x, files) for name, x in banks.items()}
     for linear, parts in claims.projections.items():

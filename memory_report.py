@@ -52,6 +52,7 @@ class MemoryReport:
     bytes_read: int  # from the disk, since loading
     experts_needed: int
     experts_found: int
+    cards: dict[str, str]
 
     @property
     def hit_rate(self) -> float | None:
@@ -78,7 +79,7 @@ class MemoryReport:
             rows["So far"] = f"{size(self.bytes_read)} read"
         if self.hit_rate is not None:
             rows["Hit rate"] = f"{self.hit_rate:.0%} of {self.experts_needed:,} experts"
-        return rows
+        return rows | self.cards
 
     def __str__(self) -> str:
         return table(self.rows())
@@ -167,4 +168,5 @@ def report_memory(model: Any, measure_disk: bool) -> MemoryReport:
         bytes_read=placement.reader.bytes_read if placement.reader else 0,
         experts_needed=cache.needed if cache else 0,
         experts_found=cache.found if cache else 0,
+        cards={str(card.device): str(card) for card in model.base_model.cards.open or ()},
     )

@@ -23,7 +23,9 @@ def module_prefix(name: str) -> str:
 class MemoryRequest:
     limit: int | None
     places: Mapping[str, str]  # devices that the user chose, by the names of modules
-    has_accelerator: bool = False
+    gpu_limits: Mapping[int, int]
+    is_automatic: bool = False  # spread over the GPUs
+    devices: Mapping[str, torch.device] = dataclasses.field(default_factory=dict)  # once settled, if any is no CPU
     distribution: Any = None
 
     @classmethod
@@ -34,10 +36,11 @@ class MemoryRequest:
         for key in (key for key in limits if not isinstance(key, int) and key not in (*HOST, "mps")):
             raise ValueError(f'max_memory has the key {key!r}. Its keys are "cpu", "disk" and the numbers of GPUs')
         limit = None if (given := limits.get("cpu")) is None else parse_size(given)
+        gpus = {key: parse_size(size) for key, size in limits.items() if isinstance(key, int)}
         if device_map is None or device_map in AUTOMATIC:
-            return cls(limit, {})
+            return cls(limit, {}, gpus, is_automatic=device_map is not None and torch.cuda.is_available())
         chosen = device_map if isinstance(device_map, Mapping) else {"": device_map}
-        return cls(limit, {name: parse_place(place) for name, place in chosen.items()})
+        return cls(limit, {name: parse_place(place) for name, place in chosen.items()}, gpus)
 
     def passed_on(self, options: dict[str, Any]) -> dict[str, Any]:
         """from_pretrained's keywords for transformers, which changes the dictionaries that it is given."""
@@ -46,16 +49,12 @@ class MemoryRequest:
         }
         if self.limit is not None:
             options["max_memory"]["cpu"] = self.limit
-        if options.get("device_map") in AUTOMATIC and not torch.accelerator.is_available():
-            options["device_map"] = "cpu"  # it would see neither the experts nor the container's limit
+        if options.get("device_map") in AUTOMATIC:  # it would see neither the experts nor the container's limit
+            accelerator = torch.accelerator.current_accelerator(check_available=True)
+            options["device_map"] = {"": 0 if self.is_automatic else accelerator or "cpu"}
         elif options.get("device_map") == "disk":
             options["device_map"] = {"": "disk"}
         return options
-
-    def resolved(self, device_map: Mapping[str, Any] | None) -> "MemoryRequest":
-        """With the map that transformers settled on."""
-        devices = set(map(parse_place, (device_map or {}).values()))
-        return dataclasses.replace(self, has_accelerator=bool(devices - set(HOST)))
 
     def check(self, names: Collection[str]) -> None:
         """`names` are those of the model's modules and tensors."""
@@ -65,10 +64,17 @@ class MemoryRequest:
             raise ValueError(f"device_map names {name}, which this model does not have{remark}")
 
     def place_of(self, name: str) -> str | None:
-        """The choice for the innermost module around this one. Packed experts stay on the host, whatever it is."""
-        around = [key for key in self.places if module_prefix(name).startswith(module_prefix(key))]
-        place = self.places[max(around, key=lambda key: (len(module_prefix(key)), len(key)))] if around else None
-        return place if place in HOST else None
+        """Packed experts stay on the host as well, whatever else is chosen for them."""
+        return place if (place := innermost(self.places, name)) in HOST else None
+
+    def is_on_host(self, name: str) -> bool:
+        return (device := innermost(self.devices, name)) is None or device.type == "cpu"
+
+
+def innermost(by_module: Mapping[str, Any], name: str) -> Any:
+    """The entry for the innermost module around this one, if there is any."""
+    around = [key for key in by_module if module_prefix(name).startswith(module_prefix(key))]
+    return by_module[max(around, key=lambda key: (len(module_prefix(key)), len(key)))] if around else None
 
 
 def parse_place(given: Any) -> str:

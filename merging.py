@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from .adapters import AdapterSite, low_ranks
 from .expert_store import PackedExperts
-from .formats import MXFP4, MatrixBank, PackedMatrix
+from .formats import MXFP4, PackedMatrix
 from .layers import Linear, PackedLinear, matrix_of
 from .moe import LatentMoE
 
@@ -68,14 +68,14 @@ def experts_change(moe: LatentMoE, matrix: str) -> Iterator[Change]:
 
     def store(matrices: list[Any]) -> None:
         if isinstance(experts, PackedExperts):
-            experts.banks[matrix], experts.on_disk = MatrixBank.of([x.to(torch.device("cpu")) for x in matrices]), None
+            experts.hold(matrix, [x.to(torch.device("cpu")) for x in matrices])
         else:
             for old, new in zip(current, matrices, strict=True):
                 old.copy_(new)
 
     if adapters:
         if isinstance(experts, PackedExperts):
-            current: list[Any] = [experts.banks[matrix][index] for index in range(experts.count)]
+            current: list[Any] = [experts.banks[matrix].matrix(index) for index in range(experts.count)]
         else:
             current = [expert[matrix].weight for expert in experts]  # type: ignore[index]
         yield Change(current, lambda index, values: sum(x.delta(index) for x in adapters).to(values), store)  # type: ignore[union-attr]

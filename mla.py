@@ -12,7 +12,7 @@ from .cache_layers import WHOLE, LatentLayer, LayerGroup
 from .configuration_kimi_k3 import KimiK3TextConfig
 from .layers import OpsModule, RMSNorm, is_plain, matrix_of, project, projection
 from .ops_reference_mla import group_rows, ungroup_rows, visible_keys
-from .sequences import Sequences
+from .sequences import Sequences, widened
 
 Context = tuple[int, Tensor]  # a number of queries, and the latents that they attend to
 
@@ -64,12 +64,15 @@ class LatentAttention(OpsModule):
         parts = [self.kv_a_layernorm(latent), shared_key]
         query = query.unflatten(-1, (self.num_heads, self.key_dim))
         pieces: Any = [(None, WHOLE)] if memory is None else memory.pieces(every.shape[1])
-        if len(pieces) == 1:
+        if sequences.position is not None and is_plain(self.kv_b_proj):
+            latents = pieces[0][0].put(parts, sequences.position)
+            output, weights = self.over_latents(query, [(1, latents)], sequences)
+        elif len(pieces) == 1:
             latents = torch.cat(parts, dim=-1) if memory is None else pieces[0][0].append(parts, self.ops)
-            contexts = [(x.shape[1], latents)]
+            output, weights = self.over_contexts(query, [(x.shape[1], latents)], sequences)
         else:
             contexts = [(at.stop - at.start, own.append([p[:, at] for p in parts], self.ops)) for own, at in pieces]
-        output, weights = self.over_contexts(query, contexts, sequences)
+            output, weights = self.over_contexts(query, contexts, sequences)
         output = self.ops.sigmoid_gate(output.flatten(2), project(self.g_proj, x)) if self.gated else output.flatten(2)
         return project(self.o_proj, output), weights
 
@@ -109,10 +112,14 @@ class LatentAttention(OpsModule):
         """Fold `kv_b_proj` into the query and the output. All heads then share their keys."""
         matrix = matrix_of(self.kv_b_proj)
         folded = self.ops.fold_query(query, matrix, self.own_dim).split([count for count, _ in contexts], dim=1)
-        pairs = zip(folded, contexts, strict=True)
-        mixed, weights = self.joined(
-            [self.attend(x, keys.unsqueeze(2), self.rank, sequences) for x, (_, keys) in pairs]
-        )
+        if sequences.position is None:
+            pairs = zip(folded, contexts, strict=True)
+            mixed, weights = self.joined(
+                [self.attend(x, keys.unsqueeze(2), self.rank, sequences) for x, (_, keys) in pairs]
+            )
+        else:
+            marks = widened(sequences.real_keys, (latents := contexts[0][1]).shape[1]), sequences.position
+            mixed, weights = self.ops.attend_to_latents(folded[0], latents, self.rank, *marks, self.key_dim**-0.5), None
         return self.ops.unfold_values(mixed, matrix, self.own_dim), weights
 
     def attend(

@@ -1,94 +1,30 @@
 """Kimi-K3 as transformers models."""
 
-import functools
-import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers.cache_utils import Cache
-from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_outputs import MoeCausalLMOutputWithPast, MoeModelOutputWithPast
 from transformers.utils import can_return_tuple
 
-from .cache import KimiK3Cache, check_cache, members
-from .configuration_kimi_k3 import MERGE, MLA, KimiK3Config, KimiK3TextConfig
+from .budget import AMPLE_CHUNK
+from .configuration_kimi_k3 import MERGE, KimiK3Config, KimiK3TextConfig
+from .decoder_layer import KimiK3DecoderLayer, last_positions
 from .generation import CACHE_KEY, KimiK3GenerationMixin
-from .kda import KimiDeltaAttention
-from .layers import MLP, OpsModule, RMSNorm, attend_to_residuals, is_hooked, projection, residual_scorer
+from .gpu_placement import Cards
+from .layers import RMSNorm, attend_to_residuals, is_hooked, projection, residual_scorer
 from .loss import chunked_loss, is_long, lazy_logits
-from .mla import LatentAttention
-from .moe import LatentMoE
-from .ops import Ops
 from .placement import Placement, in_one_turn
 from .pretrained import KimiK3PreTrainedModel
 from .prompt_images import PromptImages, read_grids
-from .replay import Replayer
-from .sequences import Sequences
+from .replay import Replayer, is_decoding, replay
 from .snapshots import UNKNOWN
+from .steps import Step, plan_step
 from .vision import Grid, Projector, VisionSizes, VisionTower
 
 RECORDS = ("hidden_states", "attentions", "router_logits")
-LONGEST_REPLAYED_DRAFT = 32
-
-
-@dataclass(frozen=True)
-class Step:
-    """What the layers of one forward pass share."""
-
-    sequences: Sequences
-    cache: Any  # a KimiK3Cache, a CacheGroup or None
-
-
-def last_positions(streams: Sequence[Tensor], count: int) -> Sequence[Tensor]:
-    return [stream[:, -count:] for stream in streams] if count else streams
-
-
-class KimiK3DecoderLayer(OpsModule, GradientCheckpointingLayer):
-    def __init__(self, config: KimiK3TextConfig, index: int) -> None:
-        super().__init__()
-        self.index, self.is_mla, self.is_moe = index, config.layer_types[index] == MLA, config.is_moe_layer(index)
-        self.opens_block = bool(config.attn_res_block_size and index % config.attn_res_block_size == 0)
-        self.self_attention_res_norm, self.self_attention_res_proj = residual_scorer(config)
-        self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.self_attn = LatentAttention(config, index) if self.is_mla else KimiDeltaAttention(config)
-        self.mlp_res_norm, self.mlp_res_proj = residual_scorer(config)
-        self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
-        if self.is_moe:
-            self.block_sparse_moe = LatentMoE(config)
-        else:
-            self.mlp = MLP(config, config.intermediate_size)
-
-    @property
-    def device(self) -> torch.device:
-        return self.input_layernorm.weight.device
-
-    def forward(
-        self, running: Tensor, *blocks: Tensor, step: Step, keep: int = 0
-    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        """The next running sum, the attention weights and the router's logits.
-
-        The finished blocks are separate arguments, as reentrant checkpointing does not look inside a tuple.
-        With `keep`, only that many last positions are returned.
-        """
-        x = attend_to_residuals((*blocks, running), self.self_attention_res_norm, self.self_attention_res_proj)
-        x, memory = self.input_layernorm(x), None if step.cache is None else step.cache.layers[self.index]
-        if self.is_mla:
-            x, weights = self.self_attn(x, step.sequences, memory, last_only=keep == 1)
-        else:
-            x, weights = self.self_attn(x, step.sequences, memory), None
-        *earlier, running, x = last_positions((*blocks, running, x), keep)
-        sums = (running, x.to(running.dtype)) if self.opens_block else (self.ops.add(running, x),)
-        candidates = (*earlier, *sums)
-        real = step.sequences.real
-        x = self.post_attention_layernorm(attend_to_residuals(candidates, self.mlp_res_norm, self.mlp_res_proj))
-        if self.is_moe:
-            x, router_logits = self.block_sparse_moe(x, None if real is None else real[:, -keep:])
-        else:
-            x, router_logits = self.mlp(x), None
-        return self.ops.add(candidates[-1], x), weights, router_logits
 
 
 class KimiK3Model(KimiK3PreTrainedModel):
@@ -103,7 +39,7 @@ class KimiK3Model(KimiK3PreTrainedModel):
         self.layers = nn.ModuleList(KimiK3DecoderLayer(config, index) for index in range(config.num_hidden_layers))
         self.output_attn_res_norm, self.output_attn_res_proj = residual_scorer(config)
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.replayer, self.placement = Replayer(), Placement()
+        self.replayer, self.placement, self.cards = Replayer(), Placement(), Cards()
         self.gradient_checkpointing = False
         self.post_init()
 
@@ -137,21 +73,20 @@ class KimiK3Model(KimiK3PreTrainedModel):
         running = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
         cache = past_key_values if cache is None else cache
         boundaries = kwargs.get("cu_seq_lens_q")
-        step = self.plan(running, attention_mask, position_ids, boundaries, cache, use_cache, positions_needed)
+        step = plan_step(self, running, attention_mask, position_ids, boundaries, cache, use_cache, positions_needed)
+        asked = {name: kwargs.get(f"output_{name}") for name in RECORDS}
         records: dict[str, list[Tensor]] = {
             name: []
-            for name in RECORDS
-            if (getattr(self.config, f"output_{name}") if (asked := kwargs.get(f"output_{name}")) is None else asked)
+            for name, flag in asked.items()
+            if (getattr(self.config, f"output_{name}") if flag is None else flag)
         }
         # Nothing reads the last layer's other positions, unless the caller records them or has hooks there.
-        readers = itertools.chain[nn.Module]((self, self.norm), self.layers[-1].modules())
-        spare = 0 < positions_needed < running.shape[1] and not records and not any(map(is_hooked, readers))
-        run = functools.partial(self.run_layers, step=step, records=records, keep=positions_needed if spare else 0)
-        if not records and not spare and self.is_decoding(running, step):
-            roots = [module for module in self.children() if module is not self.embed_tokens]
-            output = self.replayer.run(run, running, roots, step.cache, step.sequences.real_keys)
+        spare = 0 < positions_needed < running.shape[1] and not records
+        spare = spare and not any(map(is_hooked, (self, self.norm, *self.layers[-1].modules())))
+        if records or spare or not is_decoding(self, running, step):
+            output = self.run_layers(running, step, records, positions_needed if spare else 0)
         else:
-            output = run(running)
+            output = replay(self, running, step)
         if step.cache is not None and not torch.compiler.is_compiling():
             tokens = input_ids if tokens is None else tokens
             unknown = torch.full(running.shape[:2], UNKNOWN, device=running.device) if tokens is None else tokens
@@ -166,78 +101,33 @@ class KimiK3Model(KimiK3PreTrainedModel):
                     kept.append(value)
 
         blocks: list[Tensor] = []
-        last = self.layers[-1]
+        last, plan = self.layers[-1], step
         for layer in self.layers:
+            if self.cards.is_spread:
+                device: Any = layer.device
+                sequences = plan.sequences.to(device, self.ops.is_on_card(device))
+                step, (running, *blocks) = Step(sequences, plan.cache), (x.to(device) for x in (running, *blocks))
             before = running
             running, weights, router_logits = layer(before, *blocks, step=step, keep=keep if layer is last else 0)
             if layer.opens_block:
                 blocks.append(before)
             record(hidden_states=before, attentions=weights, router_logits=router_logits)
         candidates = last_positions((*blocks, running), keep)
+        if self.cards.is_spread:
+            candidates = [x.to(self.norm.weight.device) for x in candidates]
         output = self.norm(attend_to_residuals(candidates, self.output_attn_res_norm, self.output_attn_res_proj))
         record(hidden_states=output)
         return output
 
-    def is_decoding(self, embeds: Tensor, step: Step) -> bool:
-        """Whether this pass takes one real token for each row of filled caches, or a draft, on kernels alone."""
-        if step.cache is None or step.sequences.real is not None or torch.is_grad_enabled():
-            return False
-        caches, tokens = members(step.cache), embeds.shape[1]
-        is_draft = len(caches) == 1 and tokens <= LONGEST_REPLAYED_DRAFT and caches[0].is_croppable
-        if tokens > len(caches) and not (
-            is_draft and not any(mark > caches[0].get_seq_length() for mark in caches[0].marks)
-        ):
-            return False
-        on_kernels = self.config._attn_implementation == "sdpa" and Ops(self.backend).has_kernels_for(embeds)
-        on_kernels = on_kernels and not torch.is_autocast_enabled("cpu")
-        return on_kernels and not self.placement.streams_layers and all(x.get_seq_length() for x in caches)
-
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
         self.replayer.forget()  # or its tapes would keep the old weights in memory
+        self.cards.forget()
         return super()._apply(fn, recurse)
 
-    def plan(
-        self,
-        embeds: Tensor,
-        attention_mask: Tensor | None,
-        position_ids: Tensor | None,
-        boundaries: Tensor | None,
-        cache: Any,
-        use_cache: bool | None,
-        kept: int,
-    ) -> Step:
-        if embeds.ndim != 3 or not embeds.numel():
-            raise ValueError(f"The input must be a batch of one or more tokens, not of shape {list(embeds.shape[:-1])}")
-        (batch, tokens, _), caches = embeds.shape, () if cache is None else members(cache)
-        for own in caches:
-            self.take_over(own, batch)
-        seen, *others = sorted((own.get_seq_length() for own in caches), reverse=True) or [0]
-        if hasattr(cache, "counts") and (attention_mask is not None or (batch, tokens) != (1, sum(cache.counts))):
-            raise ValueError(f"This group of caches takes one row of {sum(cache.counts)} tokens, and no mask")
-        if attention_mask is None and caches and caches[0].is_padded:
-            attention_mask = nn.functional.pad(caches[0].attention_mask, (0, tokens), value=1)
-        sequences = Sequences.read(embeds, seen, attention_mask, position_ids, boundaries)
-        recomputes = self.gradient_checkpointing and self.training and torch.is_grad_enabled()
-        if sequences.starts is not None or recomputes:
-            if cache is not None:
-                raise ValueError("A cache cannot be used with packed sequences or with gradient checkpointing")
-        elif cache is None and (self.config.use_cache and not self.training if use_cache is None else use_cache):
-            cache = KimiK3Cache(self.config)
-        if sequences.real is not None and caches and caches[0].is_croppable:
-            raise ValueError("Padding cannot be rolled back. Feed it before recording, or call stop_recording()")
-        self.placement.make_room(batch, tokens, seen, kept or tokens, recomputes, others)
-        return Step(sequences, cache)
-
-    def take_over(self, cache: Any, batch: int) -> None:
-        """Check that this model and batch can go on from a cache."""
-        check_cache(cache, self.config)
-        if cache.rows not in (0, batch):
-            raise ValueError(
-                f"The cache holds {cache.rows} rows and the input {batch}. See its batch_repeat_interleave"
-            )
-        cache.ops = self.layers[0].ops
-        if cache.needs_devices:
-            cache.move_to([layer.device for layer in self.layers])
+    def chunk_size(self, rows: int, tokens: int, context: int) -> int:
+        """The tokens of each row of a prompt that go through the layers together."""
+        size = self.placement.chunk_size(rows, tokens, context)
+        return min(size, max(1, AMPLE_CHUNK // rows)) if self.device.type == "cuda" else size
 
 
 class KimiK3ForCausalLM(KimiK3GenerationMixin, KimiK3PreTrainedModel):

@@ -1,6 +1,7 @@
 """The latent mixture of experts."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, closing, nullcontext
 from typing import Any
 
 import torch
@@ -10,9 +11,15 @@ from .adapters import AdapterSite, HasSites, LowRank, adapt, check_layout, low_r
 from .configuration_kimi_k3 import KimiK3TextConfig
 from .expert_parallel import Exchange, ExpertGroup
 from .expert_store import FloatExperts, PackedExperts, matrix_shapes
-from .layers import MLP, GatedActivation, OpsModule, RMSNorm, project, projection
+from .formats import StackedBank
+from .gpu_experts import FetchedBank
+from .graphs import outside_graphs
+from .layers import MLP, GatedActivation, OpsModule, RMSNorm, is_hooked, project, projection
+from .ops import Ops
 from .ops_reference import RoutingRule
 from .waves import Wave
+
+MATRICES = ("w1", "w3", "w2")
 
 
 class Router(OpsModule):
@@ -67,9 +74,12 @@ class LatentMoE(OpsModule, HasSites):
         if exchange:
             latents, weights, chosen, wanted, zero = exchange.gather(latents, weights, chosen, real, self.num_experts)
         choices = self.sorted_choices(chosen, wanted)
-        with self.experts.waves(choices[0], choices[1], weights, latents.shape[-1]) as waves:
+        with self.resident_or_read(latents, weights, choices) as waves:
             shared = None if self.shared_experts is None else self.shared_experts(tokens)  # while experts are read
-            output = self.routed(latents, weights, choices, waves)
+            if waves is None:
+                output = outside_graphs(self.fetched, latents, weights, *choices)
+            else:
+                output = self.routed(latents, weights, choices, waves)
         output = exchange.reduce(output, zero) if exchange else output
         if self.routed_expert_norm is not None:
             output = self.routed_expert_norm(output)
@@ -91,6 +101,34 @@ class LatentMoE(OpsModule, HasSites):
         kept = wanted.flatten()[choices[1]]
         return [column[kept] for column in choices]
 
+    def resident_or_read(self, x: Tensor, weights: Tensor, choices: Sequence[Tensor]) -> AbstractContextManager[Any]:
+        """Gives the waves, or None if a card first has to tell the host which experts it needs."""
+        if (on_gpu := self.experts.on_gpu) is None:
+            return self.experts.waves(choices[0], choices[1], weights, x.shape[-1])
+        if on_gpu.is_resident or not len(choices[0]):
+            return nullcontext(on_gpu.resident_waves(choices[0], x.shape[-1]))
+        if torch.is_grad_enabled():
+            return nullcontext([Wave(slice(None), choices[0], {x: FetchedBank(self.experts, x) for x in MATRICES})])
+        return nullcontext()
+
+    @torch.compiler.disable
+    def fetched(self, x: Tensor, weights: Tensor, *choices: Tensor) -> Tensor:
+        """The card works on the experts that it has or is sent, while the CPU computes the others."""
+        on_gpu: Any = self.experts.on_gpu
+        ids, card = choices[0].cpu(), on_gpu.card
+        with card.lock:
+            card.speeds = card.speeds or on_gpu.measure(x, Ops(self.ops.backend))
+            errands = on_gpu.plan(ids, len(x), may_compute=not any(map(self.adapters, MATRICES)))
+            host = [part.cpu() for part in (x, weights, *choices[1:])] if errands.computed else []  # before it is busy
+            with closing(on_gpu.waves(ids, errands)) as waves:
+                total = self.routed(x, weights, choices, waves)
+        if not errands.computed:
+            return total
+        is_computed = torch.isin(ids, torch.tensor(errands.computed, device="cpu"))
+        own = [column[is_computed] for column in (ids, *host[2:])]
+        with self.experts.waves(own[0], own[1], host[1], x.shape[-1]) as waves:
+            return total + self.routed(host[0], host[1], own, waves).to(total.device)
+
     def sites(self, matrix: str) -> tuple[nn.Module | None, ...]:
         """For an adapter that the experts share, and for one on each. Float experts have projections for that."""
         return self._modules[f"layer_{matrix}"], self.experts._modules.get(matrix)
@@ -101,7 +139,8 @@ class LatentMoE(OpsModule, HasSites):
 
     def routed(self, x: Tensor, weights: Tensor, choices: Sequence[Tensor], waves: Iterable[Wave]) -> Tensor:
         """Run each expert once over its rows, and sum the results in float32."""
-        total, adapters = self.ops.float_zeros(x), {name: self.adapters(name) for name in ("w1", "w3", "w2")}
+        total, adapters = self.ops.float_zeros(x), {name: self.adapters(name) for name in MATRICES}
+        may_fuse = not (adapters["w1"] or adapters["w3"] or torch.is_grad_enabled())
 
         def product(matrix: str, inputs: Tensor, wave: Wave, sources: Tensor | None = None) -> Tensor:
             result = self.experts(matrix, inputs, wave, sources)
@@ -111,6 +150,15 @@ class LatentMoE(OpsModule, HasSites):
 
         for wave in waves:
             order, tokens = choices[1][wave.span], choices[2][wave.span]
-            inner = self.act_fn(product("w1", x, wave, tokens), product("w3", x, wave, tokens))
+            if (
+                may_fuse
+                and isinstance(gates := wave.banks.get("w1"), StackedBank)
+                and len(wave.ids)
+                and not is_hooked(self.act_fn)
+            ):
+                limits = self.act_fn.gate_limit, self.act_fn.up_limit
+                inner = self.ops.grouped_activation(x, gates, wave.banks["w3"], wave.ids, tokens, *limits)
+            else:
+                inner = self.act_fn(product("w1", x, wave, tokens), product("w3", x, wave, tokens))
             total = self.ops.add_choices(total, product("w2", inner, wave), weights, order)
         return total

@@ -12,7 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .formats import MatrixBank, PackedMatrix
+from .formats import MatrixBank, PackedMatrix, StackedBank
+
+Bank = MatrixBank | StackedBank
 
 
 class RoutingRule(NamedTuple):
@@ -42,9 +44,16 @@ def runs(x: Tensor, ids: Tensor, sources: Tensor | None) -> list[tuple[int, Tens
     return list(zip(distinct.tolist(), rows.split(counts.tolist()), strict=True))
 
 
-def grouped_linear(x: Tensor, bank: MatrixBank, ids: Tensor, sources: Tensor | None) -> Tensor:
+def grouped_linear(x: Tensor, bank: Bank, ids: Tensor, sources: Tensor | None) -> Tensor:
     """Row `r` is the matrix `ids[r]` times row `r` of `x`, or row `sources[r]`. Equal ids should be adjacent."""
-    return torch.cat([linear(rows, bank[index]) for index, rows in runs(x, ids, sources)])
+    return torch.cat([linear(rows, bank.matrix(index)) for index, rows in runs(x, ids, sources)])
+
+
+def grouped_activation(
+    x: Tensor, gates: Bank, ups: Bank, ids: Tensor, sources: Tensor, gate_limit: float | None, up_limit: float | None
+) -> Tensor:
+    gate, up = (grouped_linear(x, bank, ids, sources) for bank in (gates, ups))
+    return gated_activation(gate, up, gate_limit, up_limit)
 
 
 def transposed_linear(grad: Tensor, weight: Tensor | PackedMatrix) -> Tensor:
@@ -56,8 +65,8 @@ def transposed_linear(grad: Tensor, weight: Tensor | PackedMatrix) -> Tensor:
     return sum((part @ slab.decode(grad.device) for part, slab in parts), grad.new_zeros(())).to(grad.dtype)
 
 
-def transposed_grouped_linear(grad: Tensor, bank: MatrixBank, ids: Tensor) -> Tensor:
-    return torch.cat([transposed_linear(rows, bank[index]) for index, rows in runs(grad, ids, None)])
+def transposed_grouped_linear(grad: Tensor, bank: Bank, ids: Tensor) -> Tensor:
+    return torch.cat([transposed_linear(rows, bank.matrix(index)) for index, rows in runs(grad, ids, None)])
 
 
 def float_zeros(like: Tensor) -> Tensor:

@@ -1,8 +1,12 @@
 """The ops of KDA in plain torch. `ops_reference` has the shape letters."""
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from .ops_reference import rms_norm
 
 CHUNK = 32
 
@@ -78,6 +82,34 @@ def delta_rule(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, sta
     form = recurrent_delta_rule if q.shape[1] <= 2 else chunked_delta_rule
     with torch.autocast(q.device.type, enabled=False):
         return form(q, k, v, decay, beta, state)
+
+
+def rounded_delta_rule(
+    q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, state: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The same, for a bf16 model, where a kernel may round q, k and v."""
+    return delta_rule(q, k, v, decay, beta, state)
+
+
+def kda_step(
+    inputs: Sequence[Tensor],
+    state: Sequence[Tensor],
+    weights: Sequence[Tensor],
+    bound: float | None,
+    eps: float,
+    real: Tensor | None,
+) -> tuple[Tensor, ...]:
+    """The ops above for one token, which a kernel fuses. Returns the output, and then the next state.
+
+    The inputs are q, k, v, z and b, and the weights those of the three convolutions, `dt_bias` and `A_log`.
+    """
+    dim = state[3].shape[-1]
+    outputs, histories = zip(*(short_conv(inputs[i], weights[i], state[i], real, None) for i in range(3)), strict=True)
+    q, k, v = (x.unflatten(-1, (-1, dim)) for x in outputs)
+    q, k = rms_norm(q, 1 / dim, eps / dim), rms_norm(k, dim**-0.5, eps / dim)
+    gates = delta_gates(inputs[3], inputs[4], weights[3], weights[4], bound, real, None)
+    output, recurrent = delta_rule(q, k, v, *gates, state[3])
+    return output, *histories, recurrent
 
 
 def recurrent_delta_rule(

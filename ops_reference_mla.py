@@ -53,6 +53,16 @@ def visible_keys(query: Tensor, key: Tensor, real: Tensor | None, first: Tensor 
     return (earlier | (places == own)).repeat_interleave(query.shape[2] // key.shape[2], dim=1).unsqueeze(1)
 
 
+def attend_to_latents(
+    query: Tensor, latents: Tensor, rank: int, real: Tensor | None, last: Tensor, scale: float
+) -> Tensor:
+    """`attention` for one token, whose position `last [1]` in a longer buffer `[B, S, D]` only the device knows."""
+    places = torch.arange(latents.shape[1], device=latents.device)[None]
+    seen = places <= last if real is None else (real & (places < last)) | (places == last)
+    keys = latents.masked_fill(~seen[..., None], 0)[:, None]  # what is not written yet may be NaN
+    return F.scaled_dot_product_attention(query, keys, keys, seen[:, None, None], scale=scale)[..., :rank]
+
+
 def attention(
     query: Tensor, key: Tensor, value: Tensor | int, real: Tensor | None, first: Tensor | None, scale: float
 ) -> Tensor:

@@ -59,16 +59,16 @@ def movable_parts(model: Any, claims: Claims, with_trunk: bool) -> Iterator[Part
                 yield Part(name, Kind.EXPERTS if ".experts." in name else Kind.TRUNK, nbytes, slot_size(entries))
 
 
-def fixed_bytes(model: Any, claims: Claims, movable: set[str]) -> int:
-    """Of the weights that cannot stay on disk. One that a quantizer will round counts as a byte a value."""
+def fixed_bytes(model: Any, claims: Claims, movable: set[str], request: MemoryRequest) -> int:
+    """Of the host's weights that cannot stay on disk. One that a quantizer will round counts as a byte a value."""
     total = sum(
         entry.nbytes
         for name, module in model.named_modules()
-        if isinstance(module, PackedLinear) and name not in movable
+        if isinstance(module, PackedLinear) and name not in movable and request.is_on_host(name)
         for entry in claims.projections[module].values()
     )
     for name, tensor in model.state_dict(keep_vars=True).items():
-        if name in claims.tensors and name.rpartition(".")[0] not in movable:
+        if name in claims.tensors and name.rpartition(".")[0] not in movable and request.is_on_host(name):
             if name.startswith(VISION) and DTYPES[claims.tensors[name].dtype] == tensor.dtype:
                 continue  # mapped, and not touched until an image needs it
             is_plain = type(tensor) in (torch.Tensor, nn.Parameter)
@@ -79,19 +79,23 @@ def fixed_bytes(model: Any, claims: Claims, movable: set[str]) -> int:
 def plan_model(
     model: Any, claims: Claims, stored: Mapping[str, Entry], dtype: torch.dtype, request: MemoryRequest
 ) -> tuple[Plan, Work | None]:
-    """For a model on the meta device. With an accelerator or a mesh, transformers places the trunk."""
-    request.check([name for name, _ in model.named_modules()] + list(claims.tensors))
+    """For a model on the meta device. With a mesh, transformers places the trunk."""
     (local, world), mesh = local_ranks(), request.distribution
     # The ranks on one machine share its free memory and their mappings. `max_memory` is for each.
     sharers = local if request.limit is None else 1
     own = min(1, sharers / getattr(mesh.config, "ep_size", 1)) if mesh else 1
     parts = [
         part._replace(place=request.place_of(part.name), nbytes=math.ceil(part.nbytes * own))
-        for part in movable_parts(model, claims, with_trunk=not (request.has_accelerator or mesh))
+        for part in movable_parts(model, claims, with_trunk=not mesh)
+        if part.experts or request.is_on_host(part.name)
     ]
     work = Work(model.config.get_text_config(), dtype.itemsize)
     reserve = work.least(sum(entry.nbytes for entry in stored.values()), len(stored))
-    unmoved = 0 if request.has_accelerator else fixed_bytes(model, claims, {part.name for part in parts})
+    unmoved = (
+        0
+        if mesh and torch.accelerator.is_available()
+        else fixed_bytes(model, claims, {part.name for part in parts}, request)
+    )
     fixed = sharers * reserve + (unmoved * sharers // world if mesh else unmoved)
     budget = choose_budget(parts, fixed, request.limit, AMPLE_CHUNK * work.per_token)
     plan = plan_memory(parts, fixed, budget, work.room(budget) if reserve else 0)

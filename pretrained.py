@@ -20,12 +20,13 @@ from .adapters import HOW_TO_ADAPT, AdapterSite, check_targets, guard_merging, r
 from .backends import choose_backend
 from .checkpoint import read_index
 from .expert_store import FloatExperts, PackedExperts
+from .gpu_placement import settle
 from .kda import KimiDeltaAttention, ShortConv
 from .layers import PackedLinear, bind_ops
 from .loading import open_checkpoint
 from .matching import describe_packing
 from .memory_report import MemoryReport, report_memory
-from .memory_request import HOST, MemoryRequest, parse_place
+from .memory_request import MemoryRequest
 from .merging import merge_adapters
 from .moe import LatentMoE, Router
 from .ops import Ops
@@ -52,7 +53,7 @@ class KimiK3PreTrainedModel(PreTrainedModel):
     def __init__(self, config: Any, backend: str) -> None:
         config.get_text_config().check()  # again, since from_pretrained's keywords may have changed it
         super().__init__(config)
-        self.backend = choose_backend(backend)
+        self.ops = Ops(*choose_backend(backend))
         register_default_targets(config.model_type)
         self.loss_type = "ForCausalLM"
         self.carried_tensors: dict[str, Tensor] = {}
@@ -63,7 +64,14 @@ class KimiK3PreTrainedModel(PreTrainedModel):
             self._bind_ops()
 
     def _bind_ops(self) -> None:
-        bind_ops(self, Ops(self.backend))
+        bind_ops(self, self.ops)
+
+    @property
+    def backend(self) -> str:
+        """The one in use where the model is now."""
+        if not self.ops.is_on_card(self.device):
+            return self.ops.backend
+        return "torch" if self.ops.on_gpu == "torch" else "triton"
 
     def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> nn.Embedding:
         if isinstance(head := self.get_output_embeddings(), PackedLinear):
@@ -133,7 +141,7 @@ class KimiK3PreTrainedModel(PreTrainedModel):
         self.to("meta")
         for module in self.modules():
             if isinstance(module, PackedExperts):
-                module.banks, module.on_disk = {}, None
+                module.banks, module.on_disk, module.on_gpu = {}, None, None
             elif isinstance(module, PackedLinear):
                 module.matrix = module.on_disk = None
             elif isinstance(module, KimiK3PreTrainedModel):
@@ -152,16 +160,19 @@ class KimiK3PreTrainedModel(PreTrainedModel):
                 packed.pack(module.experts)
                 module.experts = packed
         self.base_model.replayer.forget()
+        self.base_model.cards.forget()
         describe_packing(self)
         self._bind_ops()
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
-        """transformers' method, which also takes `backend`: "auto", "cpu" for the Numba kernels, or "torch"."""
+        """transformers' method, which also takes `backend`: "auto", "cpu" for Numba, "triton" or "torch"."""
         request = MemoryRequest.read(kwargs.get("device_map"), kwargs.get("max_memory"))
         token = REQUEST.set(request)
         try:
-            return super().from_pretrained(pretrained_model_name_or_path, *args, **request.passed_on(kwargs))
+            result = super().from_pretrained(pretrained_model_name_or_path, *args, **request.passed_on(kwargs))
+            settle(result[0] if isinstance(result, tuple) else result, REQUEST.get())
+            return result
         except (json.JSONDecodeError, AttributeError, KeyError, TypeError):
             # transformers reads the index unchecked, and its errors do not name the file.
             if (index := Path(str(pretrained_model_name_or_path), SAFE_WEIGHTS_INDEX_NAME)).is_file():
@@ -190,15 +201,20 @@ class KimiK3PreTrainedModel(PreTrainedModel):
             raise ValueError(
                 "Kimi-K3 loads from safetensors files. Save a state dict's model with save_pretrained first"
             )
-        request = REQUEST.get().resolved(load_config.device_map)
-        weights = open_checkpoint(model, map(str, checkpoint_files), load_config.dtype, request)
+        request, device_map = REQUEST.get(), load_config.device_map
+        weights = open_checkpoint(model, map(str, checkpoint_files), load_config.dtype, request, device_map)
+        REQUEST.set(dataclasses.replace(request, devices=weights.devices))
         if request.distribution:
             model._bind_ops()  # sharding replaces classes and methods
             request.distribution.apply(model)
-        # Nothing is for accelerate to offload: it would write a second copy.
-        for name, place in (load_config.device_map or {}).items():
-            load_config.device_map[name] = "cpu" if parse_place(place) in HOST else place
+        if is_ours := device_map and not request.distribution:
+            device_map.clear()
+            device_map.update(weights.devices or {"": torch.device("cpu")})
         result = PreTrainedModel._load_pretrained_model(model, weights.tensors, None, load_config)
+        if is_ours:  # with one device in the map, accelerate neither hooks nor offloads anything
+            first = next(iter(device_map.values()))
+            device_map.clear()
+            device_map[""] = first
         weights.bind(model)  # only now, or transformers would go through every expert
         model._bind_ops()
         return result
@@ -212,6 +228,7 @@ class KimiK3PreTrainedModel(PreTrainedModel):
             self.carried_tensors[name] = state_dict.pop(prefix + name).to("cpu", copy=True)
         super()._load_from_state_dict(state_dict, prefix, *args)
         self._bind_ops()
+        self.base_model.replayer.forget()
 
     def save_pretrained(
         self,

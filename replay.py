@@ -1,8 +1,10 @@
 """Decoding without Python's cost for each op: a step's kernels are recorded once, and replayed for later steps."""
 
+import contextlib
+import functools
 import operator
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,11 +13,15 @@ from torch import Tensor, nn
 from .backends import cpu_kernels
 from .cache import members
 from .formats import MatrixBank, PackedMatrix
+from .graphs import Graphs
 from .layers import is_hooked
+from .ops import is_being_traced
+from .sequences import Sequences, widened
+from .steps import Step
 
 Forward = Callable[[Tensor], Tensor]
 
-KEPT_TAPES = 16
+KEPT_TAPES, LONGEST_REPLAYED_DRAFT = 16, 32
 TORCH_ATTRIBUTES = frozenset(vars(nn.Module()))
 
 
@@ -57,7 +63,7 @@ class Assumptions:
 
 
 class Replayer:
-    """The tapes of one model. They are dropped once any of its modules, weights or hooks has changed."""
+    """The tapes and graphs of one model. They are dropped once any of its modules, weights or hooks has changed."""
 
     def __init__(self) -> None:
         self.lock = threading.Lock()  # a tape has one set of buffers
@@ -67,25 +73,28 @@ class Replayer:
         self.assumed: Assumptions | None = None
         self.tapes: dict[object, Any] = {}  # None for a step that cannot be replayed
         self.seen: list[object] = []
+        self.graphs = Graphs()
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return type(self), ()
 
-    def run(self, function: Forward, x: Tensor, roots: list[nn.Module], cache: Any, real: Tensor | None) -> Tensor:
-        """`function(x)`, which takes equally many tokens for each of the caches through the modules `roots`."""
+    @contextlib.contextmanager
+    def turn(self, roots: list[nn.Module]) -> Iterator[Assumptions | None]:
+        """Gives None if these modules must run in Python now."""
         if nn.modules.module._has_any_global_hook() or not self.lock.acquire(blocking=False):
-            return function(x)
+            yield None
+            return
         try:
             if self.assumed is None or not self.assumed.holds_for(roots):
                 self.forget()
-                if any(is_foreign(module) for root in roots for module in root.modules()):
-                    return function(x)
-                self.assumed = Assumptions(roots)
-            return self.step(function, x, self.assumed.tensors, cache, real)
+                if not any(is_foreign(module) for root in roots for module in root.modules()):
+                    self.assumed = Assumptions(roots)
+            yield self.assumed
         finally:
             self.lock.release()
 
     def step(self, function: Forward, x: Tensor, weights: list[Tensor], cache: Any, real: Tensor | None) -> Tensor:
+        """`function(x)` on the CPU, which takes equally many tokens for each of the caches."""
         caches = members(cache)
         tokens, layers = x.shape[1] // len(caches), [layer for own in caches for layer in own.layers]
         variables = [tensor for layer in layers for tensor in layer.make_room(tokens)] + (
@@ -107,3 +116,48 @@ class Replayer:
             for layer in layers:
                 layer.advance(tokens)
         return tape.output.clone()
+
+
+def roots_of(model: Any) -> list[nn.Module]:
+    return [module for module in model.children() if module is not model.embed_tokens]
+
+
+def is_decoding(model: Any, embeds: Tensor, step: Step) -> bool:
+    """Whether this pass takes one token for each row of filled caches, or a draft, and so may be replayed."""
+    if step.cache is None or torch.is_grad_enabled() or is_being_traced() or model.cards.is_spread:
+        return False
+    caches, tokens = members(step.cache), embeds.shape[1]
+    if torch.is_autocast_enabled(embeds.device.type) or model.placement.streams_layers:
+        return False
+    if embeds.is_cuda:
+        return step.sequences.position is not None and not step.cache.awaits_marks
+    is_draft = len(caches) == 1 and tokens <= LONGEST_REPLAYED_DRAFT and caches[0].is_croppable
+    if step.sequences.real is not None or (tokens > len(caches) and (not is_draft or caches[0].awaits_marks)):
+        return False
+    on_kernels = model.config._attn_implementation == "sdpa" and model.ops.has_kernels_for(embeds)
+    return on_kernels and all(cache.get_seq_length() for cache in caches)
+
+
+def replay(model: Any, embeds: Tensor, step: Step) -> Tensor:
+    """A `KimiK3Model`'s layers, for a pass that `is_decoding`."""
+    if embeds.is_cuda:
+        return replay_graphs(model, embeds, step)
+    run = functools.partial(model.run_layers, step=step, records={}, keep=0)
+    with model.replayer.turn(roots_of(model)) as assumed:
+        if assumed is None:
+            return run(embeds)
+        return model.replayer.step(run, embeds, assumed.tensors, step.cache, step.sequences.real_keys)
+
+
+def replay_graphs(model: Any, embeds: Tensor, step: Step) -> Tensor:
+    def run(cache: Any, x: Tensor, position: Tensor, real_keys: Tensor | None = None) -> Tensor:
+        real = None if real_keys is None else real_keys.index_select(1, position)
+        return model.run_layers(x, Step(Sequences(real, None, real_keys, None, position), cache), {}, 0)
+
+    for layer in step.cache.layers:
+        layer.make_room(1)
+    buffers = [layer.buffer.shape[2] for layer in step.cache.of_kind(is_kda=False).values()]
+    real_keys = widened(step.sequences.real_keys, max(buffers, default=step.cache.get_seq_length() + 1))
+    inputs = [x for x in (embeds, step.sequences.position, real_keys) if x is not None]
+    with model.replayer.turn(roots_of(model)) as assumed:
+        return run(step.cache, *inputs) if assumed is None else model.replayer.graphs.step(run, step.cache, inputs)

@@ -14,7 +14,7 @@ WAVE_VALUES = 1 << 22  # of the input
 class Wave(NamedTuple):
     """Some of the sorted choices, whose experts are in memory until the next wave."""
 
-    span: slice
+    span: slice | Tensor
     ids: Tensor  # into the banks
     banks: Mapping[str, Any]
 

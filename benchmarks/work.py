@@ -32,7 +32,7 @@ class RandomTokens(LogitsProcessor):
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         self.times.append(time.perf_counter())
         forced = torch.randint(scores.shape[1], (len(scores), 1), generator=self.generator)
-        return scores.scatter_(1, forced, 1e4)
+        return scores.scatter_(1, forced.to(scores.device), 1e4)
 
 
 def random_ids(model: Any, batch: int, tokens: int, seed: int) -> Tensor:
@@ -42,7 +42,7 @@ def random_ids(model: Any, batch: int, tokens: int, seed: int) -> Tensor:
 
 def tokens_per_second(model: Any, work: Work, seed: int, **sampling: Any) -> float:
     """A whole call for a prompt and one token; or the steps that follow the first token."""
-    ids, forcing = random_ids(model, work.batch, work.prompt or work.context, seed), RandomTokens(seed)
+    ids, forcing = random_ids(model, work.batch, work.prompt or work.context, seed).to(model.device), RandomTokens(seed)
     options = {"max_new_tokens": work.decode + 1, "eos_token_id": None, "do_sample": False} | sampling
     start = time.perf_counter()
     model.generate(ids, attention_mask=torch.ones_like(ids), logits_processor=[forcing], **options)

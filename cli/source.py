@@ -72,9 +72,8 @@ def load_model(folder: Path, **options: Any) -> Any:
 
 
 def load_to_run(folder: Path, args: argparse.Namespace) -> Any:
-    return load_model(
-        folder, backend=args.backend, dtype=args.dtype, max_memory=args.max_memory, device_map=args.device
-    )
+    places = None if args.device == "cpu" else args.device  # in a map, "cpu" would rule out the disk
+    return load_model(folder, backend=args.backend, dtype=args.dtype, max_memory=args.max_memory, device_map=places)
 
 
 def blank_model(folder: Path) -> Any:

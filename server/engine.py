@@ -154,7 +154,7 @@ class Engine:
         counts = {job: 1 for job in jobs if job.unseen == 1}
         if prompts := jobs[len(counts) :]:
             context = max(len(job.ids) for job in prompts)
-            room = self.model.base_model.placement.chunk_size(1, self.chunk, context)
+            room = self.model.base_model.chunk_size(1, self.chunk, context)
             for done, job in enumerate(prompts):
                 counts[job] = min(job.unseen, max(1, room // (len(prompts) - done)))
                 room -= counts[job]

@@ -14,9 +14,19 @@ from kimi_k3.demo import MODEL
 REFERENCE = Path(__file__).resolve().parents[2] / "shared" / "reference"
 # Processes with a Hub cache of their own still share the compiled kernels.
 os.environ.setdefault("HF_ASSETS_CACHE", constants.HF_ASSETS_CACHE)
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
 if "PYTEST_XDIST_WORKER" in os.environ:  # threads that spin for a core would make every worker several times slower
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     torch.set_num_threads(1)
+
+
+def pytest_ignore_collect(collection_path, config):
+    """So that `-m gpu` needs none of the libraries that the other tests import."""
+    is_other = collection_path.name.startswith("test_") and not collection_path.name.startswith(
+        ("test_gpu", "test_triton")
+    )
+    return (config.option.markexpr == "gpu" and is_other) or None
 
 
 @pytest.fixture

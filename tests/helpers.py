@@ -1,6 +1,4 @@
-import base64
 import hashlib
-import io
 import json
 import os
 import re
@@ -11,13 +9,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from PIL import Image
 from safetensors.torch import load_file, save_file
 
 import kimi_k3
 
 DATA = Path(__file__).parent / "data"
 ROOT = Path(__file__).resolve().parents[1]
+CARD = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")  # or Triton's interpreter
 TINY_PRESETS = ["tiny", "tiny-float", "tiny-packed", "tiny-linear"]
 
 
@@ -61,6 +59,7 @@ def torchrun(*arguments):
 
 def error(actual, expected):
     assert actual.shape == expected.shape
+    actual, expected = actual.cpu(), expected.cpu()
     return ((actual.double() - expected.double()).norm() / expected.double().norm().clamp(min=1e-30)).item()
 
 
@@ -71,19 +70,6 @@ def assert_equal(actual, expected, tolerance=1e-4):
 def random_ids(*shape, seed=0):
     """Ordinary tokens of the tiny presets, below their control ids."""
     return torch.randint(128, shape, generator=torch.Generator().manual_seed(seed))
-
-
-def noise(width, height, seed=0):
-    return Image.fromarray((2 * random_ids(height, width, 3, seed=seed)).byte().numpy())
-
-
-def encoded(picture, kind="PNG", **options):
-    picture.save(file := io.BytesIO(), kind, **options)
-    return file.getvalue()
-
-
-def data_url(picture):
-    return f"data:image/png;base64,{base64.b64encode(encoded(picture)).decode()}"
 
 
 @torch.no_grad()

@@ -128,7 +128,7 @@ def test_decoding_attends_over_latents_through_the_attention_interface(checkpoin
         ({"attention_mask": torch.ones(1, 3)}, "attention_mask must have the shape"),
         ({"attention_mask": torch.ones(1, 1, 4, 4)}, "restart position_ids"),
         ({"inputs_embeds": torch.ones(1, 4, 128)}, "either input_ids or inputs_embeds"),
-        ({"pixel_values": torch.ones(4, 3, 14, 14)}, "text only"),
+        ({"pixel_values": torch.ones(4, 3, 14, 14)}, "need grid_thws"),
         ({"input_ids": torch.ones(1, 0).long()}, "one or more tokens"),
     ],
 )
@@ -192,7 +192,8 @@ def test_lora_reaches_every_projection_even_those_that_a_fast_path_reads(checkpo
     torch.manual_seed(0)
     settings = LoraConfig(target_modules="all-linear", init_lora_weights=False, task_type="CAUSAL_LM", lora_alpha=1)
     model, ids = get_peft_model(load(checkpoint(preset)), settings), random_ids(1, 12)
-    found = gradients(model, model(ids, labels=ids).loss)
+    ids[0, 3], image = 149, {"pixel_values": torch.randn(4, 3, 14, 14), "grid_thws": torch.tensor([[1, 2, 2]])}
+    found = gradients(model, model(ids, labels=ids, **image).loss)
     # The first layer's first attention residual has one candidate, so its query cannot matter.
     assert all("layers.0.self_attention_res_proj" in name for name, x in found.items() if not x.any())
     assert torch.equal(greedy(model, ids), greedy(model, ids, use_cache=False))

@@ -209,7 +209,6 @@ def test_situs_limits_imply_situ(checkpoint, copied):
 def test_keywords_and_the_top_level_are_checked_too(checkpoint, copied):
     refused(checkpoint("tiny-linear"), "num_experts_per_token", num_experts_per_token=9)
     refused(checkpoint(), "backend", backend="fast")
-    refused(checkpoint(), "Triton", backend="triton")
     edit_config(copied, top={"dsa_config": {}})
     refused(copied, "Kimi-K3.1")
 

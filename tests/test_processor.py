@@ -6,8 +6,9 @@ import json
 import numpy as np
 import pytest
 import torch
-from helpers import data_url, encoded, noise, python
+from helpers import python
 from PIL import Image
+from sample_pictures import data_url, encoded, noise
 
 from kimi_k3 import KimiK3Processor
 from kimi_k3.cli.main import main

@@ -36,6 +36,7 @@ def test_the_saved_config_keeps_the_released_keys(checkpoint, tmp_path):
     load(checkpoint(), "auto").save_pretrained(tmp_path)
     old, new = (json.loads((folder / "config.json").read_text()) for folder in (checkpoint(), tmp_path))
     old_text, new_text = old.pop("text_config"), new.pop("text_config")
+    assert old.pop("auto_map").items() <= new["auto_map"].items()
     assert old.items() <= new.items() and old_text.items() <= new_text.items()
 
 
@@ -143,6 +144,7 @@ def test_a_trip_through_a_text_only_class_loses_nothing(checkpoint, copied, tmp_
     assert shard_digests(tmp_path / "whole") == shard_digests(checkpoint())
     old, new = (json.loads((folder / "config.json").read_text()) for folder in (checkpoint(), tmp_path / "whole"))
     del old["text_config"]
+    assert old.pop("auto_map").items() <= new["auto_map"].items()
     assert old.items() <= new.items()
 
 

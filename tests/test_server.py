@@ -12,7 +12,8 @@ import httpx
 import openai
 import pytest
 import torch
-from helpers import data_url, greedy, logits, noise
+from helpers import greedy, logits
+from sample_pictures import data_url, noise
 from serving import running, wait_until
 
 from kimi_k3 import KimiK3Processor, TikTokenTokenizer
