@@ -52,7 +52,7 @@ class Journal:
 
     def make_room(self, state: KDAState, tokens: int) -> Tensor:
         batch, heads, dim, _ = state.recurrent.shape
-        if not self.length:
+        if self.before is None:
             self.before = state.map(lambda x: x.detach().clone())
         if self.rows is None:
             self.rows = state.recurrent.new_empty(batch, 0, heads * (6 * dim + 1))
@@ -149,7 +149,7 @@ class KDALayer(SharedOperations, LinearAttentionLayer):
                     self.length - tokens,
                 )
                 self.marked = {mark: state for mark, state in self.marked.items() if mark <= self.length}
-            self.journal.length, self.is_changing = 0, False
+            self.journal.before, self.journal.length, self.is_changing = None, 0, False
 
     def tensors(self) -> tuple[Tensor, ...]:
         return self.state or ()

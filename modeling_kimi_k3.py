@@ -82,7 +82,9 @@ class KimiK3Model(KimiK3PreTrainedModel):
         }
         # Nothing reads the last layer's other positions, unless the caller records them or has hooks there.
         spare = 0 < positions_needed < running.shape[1] and not records
-        spare = spare and not any(map(is_hooked, (self, self.norm, *self.layers[-1].modules())))
+        spare = spare and not (
+            is_hooked(self) or is_hooked(self.norm) or any(map(is_hooked, self.layers[-1].modules()))
+        )
         if records or spare or not is_decoding(self, running, step):
             output = self.run_layers(running, step, records, positions_needed if spare else 0)
         else:

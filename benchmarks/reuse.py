@@ -63,7 +63,8 @@ def lookup_gain(text: Any) -> str:
     passes = []
     with model.get_output_embeddings().register_forward_hook(lambda *_: passes.append(1)):
         tokens = model.generate(ids, **ways[1]).shape[1] - ids.shape[1]
-    return f"{tokens} tokens in {len(passes)} passes, {tokens / plain:.0f} to {tokens / drafted:.0f} tokens/s, {plain / drafted:.2f}×"
+    speeds = f"{tokens / plain:.0f} to {tokens / drafted:.0f} tokens/s"
+    return f"{tokens} tokens in {len(passes)} passes, {speeds}, {plain / drafted:.2f}×"
 
 
 def main() -> None:

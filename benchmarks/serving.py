@@ -73,10 +73,9 @@ def speed(args: argparse.Namespace) -> None:
             theirs = llama_cpp.tokens_per_second(gguf, torch.get_num_threads(), Work(decode=8, batch=32))
             warm(folder.glob("*.safetensors"))
             rounds.append((theirs, total_rate(client, 1, 40, seed), total_rate(client, 32, 20, seed)))
-    theirs, one, all = map(statistics.median, zip(*rounds, strict=True))
-    print(
-        f"One stream {one:.1f} tokens/s, 32 streams {all:.1f} ({all / one:.1f}×), llama.cpp's 32 {theirs:.1f} ({all / theirs:.2f}×)"
-    )
+    theirs, one, many = map(statistics.median, zip(*rounds, strict=True))
+    print(f"Tokens a second: one stream {one:.1f}, 32 streams {many:.1f}, llama.cpp's batch of 32 {theirs:.1f}")
+    print(f"32 streams are {many / one:.1f}× one, and {many / theirs:.2f}× llama.cpp")
 
 
 def mixed_request(client: httpx.Client, seed: int) -> str:
@@ -118,7 +117,7 @@ def soak(args: argparse.Namespace) -> None:
             time.sleep(1)
             state = client.get(client.base_url.join("/health")).json()
             print(
-                f"{start + 250:,} requests: {process.memory_info().rss / 1e6:.0f} MB, {process.num_fds()} files, {state}",
+                f"{start + 250:,}: {process.memory_info().rss / 1e6:.0f} MB, {process.num_fds()} files, {state}",
                 flush=True,
             )
     print(dict(kinds), f"lost: {kinds['lost']}")

@@ -16,8 +16,8 @@ Value = vectors.Value
 STEP, VOID = formats.STEP, runtime.VOID
 
 # Few tokens: weights are decoded in registers, from several rows at once to keep the memory bus full.
-DOT_TOKENS = 4
-DOT_ROWS = (0, 4, 4, 3, 2) if vectors.REGISTERS == 16 else (0, 2, 4, 4, 4)  # by the number of tokens
+DOT_ROWS = (0, 4, 4, 3, 2) if vectors.REGISTERS == 16 else (0, 2, 4, 4, 4, 4)  # by the number of tokens
+DOT_TOKENS = len(DOT_ROWS) - 1
 FEW_ROWS = 1536  # of a matrix, whose sums are held at a time
 PREFETCH_BYTES = 4096  # for all the rows together
 # Weights that are read once need not displace the interpreter from the caches. Only AMD streams as fast that way.

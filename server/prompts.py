@@ -122,6 +122,7 @@ class Prompter:
             frequency_penalty=request.frequency_penalty,
             presence_penalty=request.presence_penalty,
             bias=bias,
+            words=self.vocabulary,
             seed=None if request.seed is None else request.seed + choice,
             logprobs=(request.top_logprobs if request.logprobs else None) if is_chat else request.logprobs,  # type: ignore[attr-defined]
         )

@@ -31,6 +31,7 @@ class Sampler:
     bias: Mapping[int, float] = field(default_factory=dict)
     seed: int | None = None
     logprobs: int | None = None  # how many of the best to give
+    words: int | None = None  # of the tokenizer, where the head has more rows
 
     def __post_init__(self) -> None:
         self.counts: Counter[int] = Counter()
@@ -39,6 +40,7 @@ class Sampler:
 
     def choose(self, logits: Tensor) -> Choice:
         """`logits` are float32, on the CPU."""
+        logits = logits[: self.words]
         if not logits.max().isfinite():
             raise FloatingPointError("The model's logits are not finite")
         changes = Counter[int](self.bias)  # type: ignore[arg-type]
