@@ -50,7 +50,7 @@ class PrefixStore:
         ends = model.generation_config.eos_token_id
         self.message_ends = torch.tensor([] if ends is None else ends, dtype=torch.long, device="cpu")
         self.marking: weakref.WeakKeyDictionary[KimiK3Cache, object] = weakref.WeakKeyDictionary()
-        self.reused_tokens = 0
+        self.reused_tokens, self.watches_model = 0, True  # a look at the weights takes a few ms for each prompt
         self.clear()
         placement.stores.add(self)
 
@@ -69,7 +69,7 @@ class PrefixStore:
     def resume(self, cache: KimiK3Cache, tokens: Tensor) -> None:
         """Put the longest snapshot that leaves some of `tokens [length]` to feed into an empty cache, and mark it."""
         with self.lock:
-            if version(self.model) != self.version:
+            if self.watches_model and version(self.model) != self.version:
                 self.clear()
             tokens = tokens.cpu()
             shared = {snapshot: common_length(snapshot.tokens[0], tokens[:-1]) for snapshot in self.snapshots}

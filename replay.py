@@ -4,6 +4,7 @@ import contextlib
 import functools
 import operator
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -22,6 +23,7 @@ from .steps import Step
 Forward = Callable[[Tensor], Tensor]
 
 KEPT_TAPES, LONGEST_REPLAYED_DRAFT = 16, 32
+WORTH_RECORDING = 6  # passes of one size. Drafts and groups come in many, and recording costs about four
 TORCH_ATTRIBUTES = frozenset(vars(nn.Module()))
 
 
@@ -72,7 +74,7 @@ class Replayer:
     def forget(self) -> None:
         self.assumed: Assumptions | None = None
         self.tapes: dict[object, Any] = {}  # None for a step that cannot be replayed
-        self.seen: list[object] = []
+        self.seen: deque[int] = deque(maxlen=KEPT_TAPES * WORTH_RECORDING)
         self.graphs = Graphs()
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
@@ -102,8 +104,8 @@ class Replayer:
         )
         key = (x.shape, x.dtype, real is None, len(variables), torch.get_num_threads(), *(x.layout() for x in layers))
         if key not in self.tapes:
-            if x.shape[1] > 1 and key not in self.seen:  # drafts and groups come in many sizes, some only once
-                self.seen = [*self.seen[-KEPT_TAPES:], key]
+            self.seen.append(hash(key))
+            if x.shape[1] > 1 and self.seen.count(hash(key)) < WORTH_RECORDING:
                 return function(x)
             tape = cpu_kernels().Tape(function, x, variables, weights)
             self.tapes = dict([*self.tapes.items(), (key, None if tape.obstacles else tape)][-KEPT_TAPES:])

@@ -13,6 +13,7 @@ import statistics
 import subprocess
 import sys
 import time
+import warnings
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -51,12 +52,13 @@ def total_rate(client: openai.OpenAI, streams: int, steps: int, seed: int) -> fl
     def arrivals(index: int) -> list[float]:
         words = random.Random(100 * seed + index).sample(range(DEMO_WORDS), 50)
         options: dict[str, Any] = {"logit_bias": dict.fromkeys(map(str, words), 100), "temperature": 2, "logprobs": 0}
+        warnings.simplefilter("ignore", DeprecationWarning)  # the client's, for this route
         chunks = client.completions.create(model="kimi-k3", prompt=words[:1], max_tokens=steps, stream=True, **options)
         return [time.perf_counter() for _ in chunks]
 
     with ThreadPoolExecutor(streams) as pool:
         times = list(pool.map(arrivals, range(streams)))
-    start, end = max(own[2] for own in times), min(own[-1] for own in times)  # the third step is recorded for replay
+    start, end = max(own[0] for own in times), min(own[-1] for own in times)
     return statistics.fmean(
         streams * (len(x) - 1) / (x[-1] - x[0]) for x in ([t for t in own if start <= t <= end] for own in times)
     )

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import gc
 import os
 import signal
 import socket
@@ -44,6 +45,7 @@ def serve(args: argparse.Namespace) -> None:
         signal.signal(number, interrupt)
     with contextlib.suppress(KeyboardInterrupt), listen(args.host, args.port) as listener:
         engine, app = build(args, key and key.strip())
+        gc.freeze()  # or each full collection would stall every stream for half a second
         with serving(app, listener):
             host = f"[{args.host}]" if ":" in args.host else args.host
             print(f"Serving {args.model} at http://{host}:{listener.getsockname()[1]}/v1", flush=True)
@@ -71,6 +73,7 @@ def build(args: argparse.Namespace, key: str | None) -> tuple[Engine, Any]:
     # Each chunk reads whatever is on disk again.
     chunk = args.prompt_chunk or (LEAST_CHUNK if model.base_model.placement.reader is None else AMPLE_CHUNK)
     engine = Engine(model, model.prefix_store(args.prefix_memory), args.max_batch, args.max_queue, chunk)
+    engine.prefixes.watches_model = False
     prompter = Prompter(model, processor, args.max_context or min(longest, DEFAULT_CONTEXT))
     name = Path(args.model).resolve().name if Path(args.model).exists() else args.model
     return engine, build_app(engine, prompter, [name, args.model, "kimi-k3"], key)

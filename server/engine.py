@@ -149,15 +149,16 @@ class Engine:
         job.cached_tokens = job.cached_tokens if job.is_suspect else job.cache.get_seq_length()
 
     def share_out(self) -> dict[Job, int]:
-        """Prompts share a chunk equally, so that a short one does not wait for a long one."""
-        jobs = [job for job in self.running if job.is_suspect][:1] or sorted(self.running, key=lambda job: job.unseen)
+        """The shortest prompts go first, so that none waits for a long one. The oldest keeps a quarter of the chunk."""
+        jobs = [job for job in self.running if job.is_suspect][:1] or self.running
         counts = {job: 1 for job in jobs if job.unseen == 1}
-        if prompts := jobs[len(counts) :]:
-            context = max(len(job.ids) for job in prompts)
-            room = self.model.base_model.chunk_size(1, self.chunk, context)
-            for done, job in enumerate(prompts):
-                counts[job] = min(job.unseen, max(1, room // (len(prompts) - done)))
-                room -= counts[job]
+        if prompts := [job for job in jobs if job.unseen > 1]:
+            room = self.model.base_model.chunk_size(1, self.chunk, max(len(job.ids) for job in prompts))
+            counts[prompts[0]] = min(prompts[0].unseen, -(-room // 4))
+            room -= counts[prompts[0]]
+            for job in sorted(prompts, key=lambda job: job.unseen):
+                if more := min(room, job.unseen - counts.get(job, 0)):
+                    counts[job], room = counts.get(job, 0) + more, room - more
         return counts
 
     def forward(self, counts: dict[Job, int]) -> Any:

@@ -1,22 +1,23 @@
 """The Python samples of each page run, in order, as they are written."""
 
-import os
+import contextlib
 import re
-import subprocess
-import sys
 
 import pytest
-from helpers import ROOT
+from helpers import ROOT, python
+from sample_pictures import noise
+from serving import running
 
 from kimi_k3.cli.main import main
 
+PAGES = sorted(path for path in (ROOT / "README.md", *ROOT.glob("docs/*.md")) if "```python" in path.read_text())
 
-@pytest.mark.parametrize(
-    "page", ["README.md", "docs/usage.md", "docs/chat.md", "docs/demo.md", "docs/memory.md", "docs/training.md"]
-)
-def test_samples(page, tmp_path):
-    samples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), flags=re.DOTALL)
-    assert main(["attach", "demo", str(tmp_path / "my-k3")]) == 0
-    settings = os.environ | {"HF_HOME": str(tmp_path / "hf"), "HF_HUB_OFFLINE": "1"}
-    done = subprocess.run([sys.executable, "-c", "\n".join(samples)], cwd=tmp_path, env=settings, capture_output=True)
-    assert done.returncode == 0 and done.stdout, done.stderr.decode()
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_samples(page, sighted, tmp_path, monkeypatch):
+    code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), flags=re.DOTALL))
+    monkeypatch.chdir(tmp_path)
+    assert main(["attach", "demo", "my-k3"]) == main(["attach", str(sighted), "k3"]) == 0
+    noise(90, 60).save("photo.jpg")
+    with running() if "OpenAI(" in code else contextlib.nullcontext() as client:
+        assert python("-c", code.replace("http://127.0.0.1:8000/v1", str(client.base_url)) if client else code)

@@ -16,7 +16,7 @@ def test_random_drafts_and_crops_equal_one_pass(model, seed):
     choices, ids = random.Random(seed), random_ids(2, 1 + seed, seed=seed)
     cache = warm_cache(model, ids)
     cache.activate_past_recording()
-    for step in range(12):
+    for step in range(16):
         drafts = [random_ids(2, choices.choice([1, 5, 5]), seed=step + n) for n in range(choices.choice([1, 1, 2]))]
         found = torch.cat([logits(model, draft, cache=cache) for draft in drafts], dim=1)
         ids = torch.cat([ids, *drafts], dim=1)

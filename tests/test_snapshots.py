@@ -70,7 +70,7 @@ def test_a_group_equals_each_cache_alone(model, seed):
     choices, ids = random.Random(seed), random_ids(4, 400, seed=seed)
     caches, whole = [KimiK3Cache(model.config) for _ in ids], logits(model, ids)
     caches[0].mark([3])
-    for sizes in [(1, 5, 70)] * 3 + [(1,)] * 4 + [(1, 2, 150)]:  # steps of ones are replayed from the third on
+    for sizes in [(1, 5, 70)] * 3 + [(1,)] * 8 + [(1, 2, 150)]:  # the last steps of ones are replayed
         rows = choices.sample(range(4), 3) if len(sizes) > 1 else [2, 0, 1]
         spans = [slice(start := caches[row].get_seq_length(), start + choices.choice(sizes)) for row in rows]
         group = CacheGroup([caches[row] for row in rows], [span.stop - span.start for span in spans])
