@@ -1,6 +1,7 @@
 """`kimi-k3 serve`. The model runs on the main thread, where a signal can end a long pass."""
 
 import argparse
+import atexit
 import contextlib
 import gc
 import os
@@ -46,6 +47,7 @@ def serve(args: argparse.Namespace) -> None:
     with contextlib.suppress(KeyboardInterrupt), listen(args.host, args.port) as listener:
         engine, app = build(args, key and key.strip())
         gc.freeze()  # or each full collection would stall every stream for half a second
+        atexit.register(gc.unfreeze)
         with serving(app, listener):
             host = f"[{args.host}]" if ":" in args.host else args.host
             print(f"Serving {args.model} at http://{host}:{listener.getsockname()[1]}/v1", flush=True)
