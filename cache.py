@@ -142,6 +142,7 @@ class KimiK3Cache(Cache):
         lengths = list(lengths)
         for layer in self.of_kind(is_kda=True).values():
             layer.marked = {length: layer.marked.get(length) for length in lengths}
+            layer.advance(0)
 
     @property
     def marks(self) -> list[int]:
@@ -247,7 +248,7 @@ class CacheGroup:
     def __init__(self, caches: Sequence[KimiK3Cache], counts: Sequence[int]) -> None:
         if len(set(map(id, caches))) != len(counts) or min(counts) < 1:
             raise ValueError("A group needs distinct caches, and one or more tokens for each")
-        if any(cache.rows > 1 or cache.is_padded for cache in caches):
+        if any(cache.rows > 1 or (cache.is_padded and PADDING in cache.tokens) for cache in caches):
             raise ValueError("The caches of a group must have one row each, with no padding")
         self.caches, self.counts = caches, counts
         self.layers = [LayerGroup(layers, counts) for layers in zip(*(x.layers for x in caches), strict=True)]

@@ -58,6 +58,7 @@ def is_cache_file(path: Path) -> bool:
 
 
 def read_snapshot(path: str | os.PathLike[str], model: Any) -> Snapshot:
+    """All but the tokens, which a cache keeps as they are, may still map the file."""
     try:
         with safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
@@ -79,4 +80,4 @@ def read_snapshot(path: str | os.PathLike[str], model: Any) -> Snapshot:
             states[layer] = KDAState(*(tensors[f"layers.{layer}.{name}"] for name in KDAState._fields))
         else:
             latents[layer] = tensors[f"layers.{layer}.latents"]
-    return Snapshot(tensors["tokens"], states, (latents,))
+    return Snapshot(tensors["tokens"].clone(), states, (latents,))

@@ -135,9 +135,9 @@ class KDALayer(SharedOperations, LinearAttentionLayer):
         self.length += tokens
         if self.journal is not None:
             self.journal.length += tokens
-        if self.marked and self.length in self.marked and self.state is not None:
+        if self.marked and self.marked.get(self.length, True) is None and self.state is not None:
             self.marked[self.length] = self.state.map(on_host)
-        self.is_changing = False
+        self.is_changing &= not tokens
 
     def take_back(self, tokens: int, ops: Ops) -> None:
         """They must be in the journal, which then starts again."""
@@ -148,7 +148,7 @@ class KDALayer(SharedOperations, LinearAttentionLayer):
                     self.journal.state_after(self.journal.length - tokens, ops),
                     self.length - tokens,
                 )
-                self.marked = {mark: state for mark, state in self.marked.items() if mark <= self.length}
+                self.marked = {mark: state if mark <= self.length else None for mark, state in self.marked.items()}
             self.journal.before, self.journal.length, self.is_changing = None, 0, False
 
     def tensors(self) -> tuple[Tensor, ...]:

@@ -258,6 +258,8 @@ def _part(part: Any) -> Segment:
         raise TypeError(f"a content part must be a dict with a type, not {type(part).__name__}")
     if part.get("type") in _IMAGE_TYPES:
         return _IMAGE
+    if part.get("type") in ("video", "video_url", "audio", "input_audio"):
+        raise ValueError(f"a content part of type {part['type']!r} is not supported: Kimi-K3 takes text and images")
     if not isinstance(part.get("text"), str):
         raise ValueError(f"a content part of type {part.get('type')!r} needs a string under 'text'")
     return Segment(part["text"])

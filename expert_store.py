@@ -103,6 +103,9 @@ class PackedExperts(OpsModule, HasSites):
                 self.on_disk.keep(experts.tolist())
             yield self.on_disk.arrivals(experts, torch.ones_like(experts), matrices, len(experts))
 
+    def _replicate_for_data_parallel(self) -> nn.Module:
+        raise ValueError("DataParallel cannot copy MXFP4 experts. Use torchrun, or one card in CUDA_VISIBLE_DEVICES")
+
     def _apply(self, fn: Any, recurse: bool = True) -> nn.Module:
         self.on_gpu = None  # the next pass sees where the layer is
         return super()._apply(fn, recurse)

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 
 from .configuration_kimi_k3 import CHOICES, SITU_LIMITS, SWITCHES
 from .formats import SLAB
-from .matching import VISION
 from .virtual_tensor import VirtualTensor, in_memory
 
 # What the weights' shapes do not show. Cache files depend on this list.
@@ -53,6 +52,9 @@ def adapters_of(module: Any) -> list[tuple[str, object]]:
     """The names of those that count at a wrapper of PEFT's, with their scales. Merged ones are in its weights."""
     if not hasattr(type(module), "disable_adapters") or not hasattr(module, "_disable_adapters"):
         return []
+    chosen = [getattr(hook, "keywords", {}).get("adapter_names") for hook in module._forward_pre_hooks.values()]
+    if names := next(filter(None, chosen), None):  # for one call
+        return [(name, getattr(module, "scaling", {}).get(name)) for name in dict.fromkeys(names)]
     names = [] if module.disable_adapters or getattr(module, "merged", False) else module.active_adapters
     return [(name, getattr(module, "scaling", {}).get(name)) for name in names]
 
@@ -60,8 +62,7 @@ def adapters_of(module: Any) -> list[tuple[str, object]]:
 def roots(model: Any, has_images: bool = True) -> dict[str, nn.Module]:
     """The same for each class of model, inside a PeftModel or not. The head does not shape a state."""
     whole = model.get_base_model() if hasattr(model, "get_base_model") else model
-    towers = {name[:-1]: getattr(whole, name[:-1], None) for name in VISION if has_images}
-    return {"": whole.base_model} | {name: tower for name, tower in towers.items() if tower is not None}
+    return {"": whole.base_model} | (whole.base_model.sight.modules() if has_images else {})
 
 
 def identify(model: Any, has_images: bool) -> dict[str, str]:

@@ -58,9 +58,11 @@ class KimiK3GenerationMixin(GenerationMixin):
             is_given = any(kwargs.get(key) is not None for key in (*CACHE_KEYS, "inputs_embeds"))
             if ids is None or len(ids) > 1 or is_given or prefixes.model.base_model is not self.base_model:
                 raise ValueError("prefixes must be this model's, and take one prompt of input_ids and no cache")
+            if getattr(self.prepare_inputs_for_generation, "__self__", self) is not self:
+                raise ValueError("prefixes cannot go with prompt tuning, whose virtual tokens a store does not see")
         if pixel_values is not None:
             given = ids if kwargs.get("inputs_embeds") is None else None
-            call.images = PromptImages(self, given, kwargs.get("attention_mask"), pixel_values, grid_thws)
+            call.images = PromptImages(self.base_model, given, kwargs.get("attention_mask"), pixel_values, grid_thws)
         token = CALL.set(call)
         try:
             output = super().generate(inputs, *args, **kwargs)
@@ -121,7 +123,8 @@ class KimiK3GenerationMixin(GenerationMixin):
             return super()._prefill(input_ids, generation_config, model_kwargs, **kwargs)
         unseen = self._open_prompt(input_ids, generation_config, model_kwargs)
         cache.stop_recording()
-        if generation_config.is_assistant and len(unseen) <= LONGEST_RECORDED_PROMPT:
+        is_short = generation_config.is_assistant and len(unseen) <= LONGEST_RECORDED_PROMPT
+        if is_short and ((mask := model_kwargs.get("attention_mask")) is None or mask[:, -len(unseen) :].all()):
             cache.activate_past_recording()
         outputs = self._feed(input_ids, unseen, generation_config, model_kwargs)
         if generation_config.is_assistant and not cache.is_croppable:
@@ -139,6 +142,10 @@ class KimiK3GenerationMixin(GenerationMixin):
             return super()._assisted_decoding(input_ids, **options)
         if kwargs.get("inputs_embeds") is not None:
             raise ValueError("Drafts are made from input_ids, so they cannot go with inputs_embeds")
+        if generation_config.assistant_early_exit or generation_config.guidance_scale not in (None, 1):
+            raise ValueError(
+                "Kimi-K3 drafts with prompt_lookup_num_tokens or assistant_model, and without guidance_scale"
+            )
         given = {key: kwargs[key] for key in (CACHE_KEY, "attention_mask", "position_ids") if key in kwargs}
         unseen = self._open_prompt(input_ids, generation_config, given)
         cache.stop_recording()

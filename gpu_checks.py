@@ -16,7 +16,8 @@ from .formats import INT4, INT8, MXFP4, Format, PackedMatrix, StackedBank
 FORMATS = {format.name: format for format in (MXFP4, INT8, INT4)}
 TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 2e-2}
 LIBRARIES = {"rounded_delta_rule": "fla"}  # optional, so that their faults are never errors
-CHECKED = SimpleNamespace()  # has the module as `ops` once one is sound: torch.compile cannot trace an import
+# It has the module as `ops` once one is sound, since torch.compile cannot trace an import.
+CHECKED = SimpleNamespace(has_faults=False)
 ROW_COUNTS = (3, 70, 400)  # one for each tiling
 
 
@@ -122,6 +123,7 @@ def is_sound(
     reason = f"The Triton kernel {op} cannot be used on {device} in {dtype} ({fault})"
     if is_strict and library is None:
         raise RuntimeError(reason)
+    CHECKED.has_faults |= library is None
     logger.warning_once(f"{reason}. Using plain torch for it.")
     return False
 

@@ -3,6 +3,7 @@
 import contextlib
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from .waves import Wave
 
 PASSING_SLOTS = 4  # in each of two groups: one is filled while the other is read
 WAVE_VALUES = 1 << 26  # of the input
+PATIENCE = 512  # small passes in a row before the slots grow again, which empties them
 PROBED_EXPERTS, PROBED_ROWS = 6, 64
 
 
@@ -24,12 +26,13 @@ class Card:
     """`room` is the bytes that it has for slots and for work. `layers` are `PackedExperts`."""
 
     def __init__(self, device: torch.device, room: int, layers: Sequence[Any]) -> None:
-        self.device, self.room, self.layers, self.layout = device, room, layers, SlotLayout(layers[0].shapes)
+        self.device, self.room, self.layout = device, room, SlotLayout(layers[0].shapes)
+        self.layers: list[Any] = list(map(weakref.proxy, layers))  # so that dropping the model frees the card at once
         self.uploader, self.lock = Uploader(self.layout, device), threading.RLock()
         self.passing: list[tuple[Slots, Any]] = []
         self.speeds: Speeds | None = None
         self.work: int | None = None
-        self.needed = self.found = self.copied = 0
+        self.needed = self.found = self.copied = self.small_passes = 0
 
     def __str__(self) -> str:
         slots = sum(len(layer.on_gpu.slots) for layer in self.layers if layer.on_gpu)
@@ -38,29 +41,32 @@ class Card:
             self.needed
         )
 
-    def leave_room(self, work: int) -> bool:
-        """Give the slots all but `work` bytes. Returns whether they changed, which only a large change is worth."""
-        if self.work is not None and work <= self.work <= 2 * work and all(layer.on_gpu for layer in self.layers):
-            return False
+    def leave_room(self, work: int, let_go: Callable[[], None]) -> None:
+        """Give the slots all but `work` bytes. `let_go` drops whatever else holds the old ones."""
+        self.small_passes = (self.small_passes + 1) * (2 * work < (self.work or 0))
+        is_kept = self.work is not None and work <= self.work and self.small_passes < PATIENCE
+        if is_kept and all(layer.on_gpu for layer in self.layers):
+            return
         self.work = work if self.work is None else work * 5 // 4
         counts = [0 if layer.stays_on_host else layer.count for layer in self.layers]
         capacity = (self.room - self.work) // self.layout.size
         is_whole = capacity >= sum(counts) and all(counts)
         shares = share_slots(counts, capacity - 2 * PASSING_SLOTS * (not is_whole))
         stale = [
-            (x, share)
-            for x, share in zip(self.layers, shares, strict=True)
-            if not x.on_gpu or len(x.on_gpu.slots) != share
+            (layer, share, layer.on_gpu and layer.on_gpu.planner)
+            for layer, share in zip(self.layers, shares, strict=True)
+            if not layer.on_gpu or layer.on_gpu.card is not self or len(layer.on_gpu.slots) != share
         ]
         with self.lock:
-            for layer, _ in stale:
+            for layer, _, _ in stale:
+                let_go()
                 layer.on_gpu = None
             if not (is_whole or self.passing):
                 groups = (Slots(self.layout, PASSING_SLOTS, self.device) for _ in range(2))
                 self.passing = [(group, self.uploader.runtime.Event()) for group in groups]
-            for layer, share in stale:
+            for layer, share, planner in stale:
                 layer.on_gpu = GpuExperts(self, layer, share)
-        return bool(stale)
+                layer.on_gpu.planner.rates = (planner or layer.on_gpu.planner).rates
 
 
 class GpuExperts:

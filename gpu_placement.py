@@ -1,22 +1,22 @@
 """Which device each part of a model goes on, and how much of a card is left for experts."""
 
-import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
-from .budget import AMPLE_CHUNK, Work
+from .budget import AMPLE_CHUNK, LEAST_CHUNK, Work
 from .expert_store import PackedExperts
 from .free_memory import free_memory
 from .gpu_experts import WAVE_VALUES, Card
 from .gpu_policy import spread
-from .layers import PackedLinear, matrix_of
-from .matching import VISION, Claims
+from .layers import PackedLinear
+from .matching import Claims
 from .memory_request import HOST, MemoryRequest, innermost, module_prefix, parse_place
 
 USABLE_SHARE = 0.92  # the allocator's fragments, graphs and libraries take the rest
+TORCH_WORK = 1.75  # the memory that a pass takes, over that on the CPU kernels. Most of it is for chunked KDA
 CPU, UNLIMITED = torch.device("cpu"), 1 << 62
 
 
@@ -34,7 +34,8 @@ def least_work(model: Any) -> int:
         WAVE_VALUES,
         AMPLE_CHUNK * config.num_experts_per_token * (config.routed_expert_hidden_size or config.hidden_size),
     )
-    return Work(config, model.dtype.itemsize).of_pass(1, AMPLE_CHUNK, AMPLE_CHUNK) + 4 * model.dtype.itemsize * wave
+    chunk = Work(config, model.dtype.itemsize).of_pass(1, AMPLE_CHUNK, AMPLE_CHUNK)
+    return int(TORCH_WORK * chunk) + 4 * model.dtype.itemsize * wave
 
 
 def whole_parts(model: Any) -> list[list[str]]:
@@ -42,7 +43,7 @@ def whole_parts(model: Any) -> list[list[str]]:
     names, base = {module: name for name, module in model.named_modules()}, model.base_model
     first, last = [base.embed_tokens], [base.output_attn_res_norm, base.output_attn_res_proj, base.norm]
     (first if model.all_tied_weights_keys else last).append(model.get_output_embeddings())
-    towers = [getattr(model, name[:-1], None) for name in VISION]
+    towers = list(base.sight.modules().values())
     parts = [first, *([layer] for layer in base.layers), last, towers]
     return [own for part in parts if (own := [names[module] for module in part if module is not None])]
 
@@ -117,8 +118,11 @@ def settle(model: Any, request: MemoryRequest) -> None:
         for module in model.get_submodule(name).modules():
             for key in module._non_persistent_buffers_set:
                 module._buffers[key] = module._buffers[key].to(device)
+            if isinstance(module, PackedLinear):
+                module.follow_anchor()
     if model.base_model.cards.is_spread:
-        model.hf_device_map = {name: x.index if x.type == "cuda" else x.type for name, x in devices.items()}
+        # On finding the string "cpu" here, PEFT would have accelerate place the model again.
+        model.hf_device_map = {name: x.index if x.type == "cuda" else x for name, x in devices.items()}
 
 
 def open_cards(model: Any, limits: Mapping[int, int]) -> list[Card]:
@@ -127,13 +131,9 @@ def open_cards(model: Any, limits: Mapping[int, int]) -> list[Card]:
     for layer in (layer for layer in model.base_model.layers if layer.ops.is_on_card(layer.device)):
         for module in (module for module in layer.modules() if isinstance(module, PackedExperts) and module.banks):
             layers.setdefault(layer.device, []).append(module)
-    packed = [
-        part for x in model.modules() if isinstance(x, PackedLinear) and not x.on_disk for part in matrix_of(x)[1:]
-    ]
     cards = []
     for device, own in layers.items():
-        tensors = itertools.chain(packed, model.parameters())
-        held = torch.cuda.memory_allocated(device) if device.type == "cuda" else sum(x.nbytes for x in tensors)
+        held = torch.cuda.memory_allocated(device) if device.type == "cuda" else 0
         cards.append(Card(device, min(free_on(device), limits.get(device.index or 0, UNLIMITED) - held), own))
     return cards
 
@@ -143,6 +143,7 @@ class Cards:
 
     def __init__(self, limits: Mapping[int, int] | None = None, is_spread: bool = False) -> None:
         self.limits, self.is_spread = limits or {}, is_spread
+        self.work: Work
         self.forget()
 
     def forget(self) -> None:
@@ -152,17 +153,28 @@ class Cards:
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         return type(self), (self.limits, self.is_spread)
 
-    def make_room(self, model: Any, rows: int, tokens: int, lengths: list[int], is_recomputed: bool) -> bool:
-        """For a pass over caches of these lengths. Returns whether any slots have changed."""
+    def needed(self, rows: int, tokens: int, lengths: Sequence[int], logits: int = 1) -> int:
+        others = sum(self.work.of_context(1, length, is_prompt=False) for length in lengths[1:])
+        return others + int(TORCH_WORK * self.work.of_pass(rows, tokens, lengths[0] + tokens, logits))
+
+    def holds(self, lengths: Sequence[int]) -> bool:
+        """Whether caches of these lengths fit together, if the slots give way."""
+        return not self.open or self.needed(1, LEAST_CHUNK, lengths) <= sum(card.room for card in self.open)
+
+    def make_room(
+        self, model: Any, rows: int, tokens: int, lengths: list[int], logits: int, is_recomputed: bool
+    ) -> None:
+        """For a `KimiK3Model`'s pass over caches of these lengths."""
         if self.open is None:
             self.open = open_cards(model, self.limits)
             self.least = least_work(model) if self.open else 0
             self.work = Work(model.config, model.dtype.itemsize)
         if not self.open:
-            return False
-        needed = self.work.of_pass(rows, tokens, lengths[0] + tokens)
-        needed += sum(self.work.of_context(1, length, is_prompt=False) for length in lengths[1:])
+            return
+        needed = self.needed(rows, tokens, lengths, logits)
         if torch.is_grad_enabled():  # gradients and an optimizer's two moments, which stay between passes
-            self.trained = 3 * sum(x.nbytes for x in model.parameters() if x.requires_grad) * model.training
-            needed += self.work.of_training(rows, tokens, is_recomputed)
-        return any([card.leave_room(max(self.least, needed) + self.trained) for card in self.open])
+            weights = *model.parameters(), *model.embed_tokens.parameters()  # the second time, for the head
+            self.trained = 3 * sum(x.nbytes for x in weights if x.requires_grad) * model.training
+            needed += int(TORCH_WORK * self.work.of_training(rows, tokens, is_recomputed))
+        for card in self.open:
+            card.leave_room(max(self.least, needed) + self.trained, model.replayer.forget)

@@ -101,21 +101,32 @@ class Graphs:
     def capture(
         self, function: Callable[..., Tensor], cache: Any, inputs: Sequence[Tensor], key: object, shapes: object
     ) -> Tensor:
-        """The first of its shapes is checked against a plain step on a copy of the cache, which can stand in."""
-        twin = None if shapes in self.sound else cache.branch()
-        expected = None if twin is None else function(twin, *inputs)
+        """A model's first is checked against a plain step on a copy of the cache, which can stand in."""
+        twin = expected = None
+        try:
+            if not any(self.sound.values()):
+                expected = function(twin := cache.branch(), *inputs)
+        except torch.OutOfMemoryError as error:
+            self.give_up(shapes, error)
+            twin = None
+        if not self.sound.get(shapes, True):
+            return function(cache, *inputs)
         try:
             capture = Capture(functools.partial(function, cache), inputs)
             if expected is not None and not (capture.output - expected).norm() <= UNRELATED * expected.norm():
                 raise ArithmeticError("the result differs from a plain step's")
         except (RuntimeError, ArithmeticError) as error:
+            self.give_up(shapes, error)
             if twin is None or expected is None:
                 raise
-            logger.warning_once(f"Decoding without CUDA graphs, which is slower ({type(error).__name__}: {error})")
-            cache.layers, self.sound[shapes] = twin.layers, False
+            cache.layers = twin.layers
             return expected
         self.sound[shapes], self.captures = True, dict([*self.captures.items(), (key, capture)][-KEPT_GRAPHS:])
         return capture.output
+
+    def give_up(self, shapes: object, error: Exception) -> None:
+        logger.warning_once(f"Decoding without CUDA graphs, which is slower ({type(error).__name__}: {error})")
+        self.sound[shapes] = False
 
 
 @functools.cache

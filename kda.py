@@ -67,7 +67,8 @@ class KimiDeltaAttention(OpsModule):
         memory.state = memory.state or self.empty_state(inputs[0])
         held = memory.make_room(tokens := inputs[0].shape[1])
         memory.is_changing = True
-        if sequences.position is None:
+        is_step = tokens == 1 and memory.journal is None and not torch.is_grad_enabled()
+        if not (is_step and self.ops.has_triton_for(inputs[0])):
             output, state = self.mix(inputs, KDAState(*held[:4]), sequences, *held[4:])
         else:
             output, state = self.static_step(inputs, KDAState(*held), sequences)

@@ -80,6 +80,15 @@ class PackedLinear(OpsModule, nn.Linear):
     def hold(self, codes: Tensor, scales: Tensor) -> None:
         self.matrix, self.on_disk = PackedMatrix(self.format, as_bytes(codes), as_bytes(scales)), None
 
+    def _apply(self, fn: Any, recurse: bool = True) -> nn.Module:
+        super()._apply(fn, recurse)
+        self.follow_anchor()
+        return self
+
+    def follow_anchor(self) -> None:
+        if self.matrix is not None and self.matrix.codes.device != self.anchor.device:
+            self.matrix, self.on_disk = self.matrix.to(self.anchor.device), None
+
     def tensor_specs(self, prefix: str) -> Specs:
         return {prefix + name: spec for name, spec in self.format.tensors(self.out_features, self.in_features).items()}
 
@@ -172,8 +181,7 @@ def matrix_of(linear: nn.Linear) -> Any:
         return linear.weight
     if linear.matrix is None:
         raise RuntimeError(f"This {linear.format.name} projection has no weights: load the model with from_pretrained")
-    if linear.matrix.codes.device != linear.anchor.device:
-        linear.matrix = linear.matrix.to(linear.anchor.device)
+    linear.follow_anchor()  # FSDP and accelerate move buffers one by one
     return linear.matrix
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from .matching import bare
+from .matching import HEAD, VISION, bare
 
 AUTOMATIC = ("auto", "balanced", "balanced_low_0", "sequential")
 HOST = ("cpu", "disk")
@@ -58,7 +58,7 @@ class MemoryRequest:
 
     def check(self, names: Collection[str]) -> None:
         """`names` are those of the model's modules and tensors."""
-        known = {module_prefix(name) for name in names} | {"lm_head.", "vision_tower.", "mm_projector."}
+        known = {module_prefix(name) for name in names} | {HEAD, *VISION}
         for name in (name for name in self.places if module_prefix(name) not in known):
             remark = ". A layer's MXFP4 experts are placed together" if ".experts." in name else ""
             raise ValueError(f"device_map names {name}, which this model does not have{remark}")

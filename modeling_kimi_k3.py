@@ -1,6 +1,6 @@
 """Kimi-K3 as transformers models."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,19 +10,20 @@ from transformers.modeling_outputs import MoeCausalLMOutputWithPast, MoeModelOut
 from transformers.utils import can_return_tuple
 
 from .budget import AMPLE_CHUNK
-from .configuration_kimi_k3 import MERGE, KimiK3Config, KimiK3TextConfig
+from .configuration_kimi_k3 import KimiK3Config, KimiK3TextConfig
 from .decoder_layer import KimiK3DecoderLayer, last_positions
 from .generation import CACHE_KEY, KimiK3GenerationMixin
 from .gpu_placement import Cards
 from .layers import RMSNorm, attend_to_residuals, is_hooked, projection, residual_scorer
 from .loss import chunked_loss, is_long, lazy_logits
+from .matching import VISION
 from .placement import Placement, in_one_turn
 from .pretrained import KimiK3PreTrainedModel
-from .prompt_images import PromptImages, read_grids
+from .prompt_images import PromptImages, Sight, encode, read_grids, with_idle_tower
 from .replay import Replayer, is_decoding, replay
 from .snapshots import UNKNOWN
 from .steps import Step, plan_step
-from .vision import Grid, Projector, VisionSizes, VisionTower
+from .vision import Projector, VisionSizes, VisionTower
 
 RECORDS = ("hidden_states", "attentions", "router_logits")
 
@@ -40,6 +41,7 @@ class KimiK3Model(KimiK3PreTrainedModel):
         self.output_attn_res_norm, self.output_attn_res_proj = residual_scorer(config)
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.replayer, self.placement, self.cards = Replayer(), Placement(), Cards()
+        self.sight = Sight()
         self.gradient_checkpointing = False
         self.post_init()
 
@@ -56,6 +58,8 @@ class KimiK3Model(KimiK3PreTrainedModel):
         cache: Cache | None = None,
         positions_needed: int = 0,
         tokens: Tensor | None = None,
+        pixel_values: Tensor | None = None,
+        grid_thws: Tensor | None = None,
         **kwargs: Any,
     ) -> MoeModelOutputWithPast:
         """`position_ids` only mark packed sequences, by starting again at 0. `cache` means `past_key_values`.
@@ -65,12 +69,14 @@ class KimiK3Model(KimiK3PreTrainedModel):
         """
         if (input_ids is None) == (inputs_embeds is None):
             raise ValueError("Pass either input_ids or inputs_embeds")
-        if kwargs.get("pixel_values") is not None:
-            read_grids(self, kwargs["pixel_values"], None)  # which refuses
         if self.is_closed:
             raise ValueError("This model is closed. Load it again with from_pretrained")
         self.placement.check_files()
-        running = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
+        if pixel_values is not None:
+            inputs = PromptImages(self, input_ids, attention_mask, pixel_values, grid_thws).inputs(input_ids)
+            running, tokens = inputs["inputs_embeds"], inputs["tokens"]
+        else:
+            running = with_idle_tower(self, self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds)
         cache = past_key_values if cache is None else cache
         boundaries = kwargs.get("cu_seq_lens_q")
         step = plan_step(self, running, attention_mask, position_ids, boundaries, cache, use_cache, positions_needed)
@@ -157,6 +163,8 @@ class KimiK3ForCausalLM(KimiK3GenerationMixin, KimiK3PreTrainedModel):
         cache: Cache | None = None,
         logits_to_keep: int | Tensor = 0,
         output_router_logits: bool | None = None,
+        pixel_values: Tensor | None = None,
+        grid_thws: Tensor | None = None,
         **kwargs: Any,
     ) -> MoeCausalLMOutputWithPast:
         """`logits_to_keep` is a number of last positions, or a tensor of positions. K3 has no auxiliary loss."""
@@ -176,6 +184,8 @@ class KimiK3ForCausalLM(KimiK3GenerationMixin, KimiK3PreTrainedModel):
             use_cache=use_cache,
             cache=cache,
             positions_needed=logits_to_keep if isinstance(logits_to_keep, int) else 0,
+            pixel_values=pixel_values,
+            grid_thws=grid_thws,
             return_dict=True,
             **kwargs,
         )
@@ -201,72 +211,22 @@ class KimiK3ForConditionalGeneration(KimiK3GenerationMixin, KimiK3PreTrainedMode
     def __init__(self, config: KimiK3Config, backend: str = "auto") -> None:
         super().__init__(config, backend)
         self.language_model = KimiK3ForCausalLM(config.text_config, backend)
+        self.base_model.sight.config = config
         sizes = None if config.vision_config is None else VisionSizes.read(config.vision_config)
         self.vision_tower = None if sizes is None else VisionTower(sizes)
         self.mm_projector = None if sizes is None else Projector(sizes, config.text_config.hidden_size)
         self.post_init()
 
-    def forward(
-        self,
-        input_ids: Tensor | None = None,
-        attention_mask: Tensor | None = None,
-        position_ids: Tensor | None = None,
-        past_key_values: Cache | None = None,
-        inputs_embeds: Tensor | None = None,
-        labels: Tensor | None = None,
-        use_cache: bool | None = None,
-        cache: Cache | None = None,
-        logits_to_keep: int | Tensor = 0,
-        output_router_logits: bool | None = None,
-        pixel_values: Tensor | None = None,
-        grid_thws: Tensor | None = None,
-        **kwargs: Any,
-    ) -> MoeCausalLMOutputWithPast:
-        """The images' features take the places of the placeholders, in reading order over the whole batch."""
-        inputs = {"input_ids": input_ids, "inputs_embeds": inputs_embeds}
-        if pixel_values is not None:
-            ids: Any = input_ids if inputs_embeds is None else None
-            inputs = PromptImages(self, ids, attention_mask, pixel_values, grid_thws).inputs(ids)
-        elif self.vision_tower and torch.distributed.is_initialized() and self.training and torch.is_grad_enabled():
-            inputs = self.with_idle_tower(input_ids, inputs_embeds)
-        return KimiK3ForCausalLM.forward(
-            self,
-            attention_mask=attention_mask,
-            position_ids=position_ids,
-            past_key_values=past_key_values,
-            labels=labels,
-            use_cache=use_cache,
-            cache=cache,
-            logits_to_keep=logits_to_keep,
-            output_router_logits=output_router_logits,
-            **inputs | kwargs,
-        )
+    forward = KimiK3ForCausalLM.forward
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if f"{name}." in VISION:  # PEFT may replace one
+            setattr(self.base_model.sight, name, value)
 
     def get_image_features(self, pixel_values: Tensor, grid_thws: Tensor) -> Tensor:
         """`[tokens, hidden]`, for all the images in turn."""
-        return self.encode_images(pixel_values, read_grids(self, pixel_values, grid_thws))
-
-    def encode_images(self, patches: Tensor, grids: Sequence[Grid]) -> Tensor:
-        assert self.vision_tower is not None and self.mm_projector is not None
-        placement, weights = (
-            self.base_model.placement,
-            (*self.vision_tower.parameters(), *self.mm_projector.parameters()),
-        )
-        placement.check_files()
-        placement.vision_bytes = sum(weight.nbytes for weight in weights if weight.is_cpu)
-        return self.mm_projector(self.vision_tower(patches, grids))
-
-    def with_idle_tower(self, input_ids: Tensor | None, embeds: Tensor | None) -> dict[str, Any]:
-        """DDP and FSDP need the same parameters to get gradients on every rank, so a blank image adds zeros."""
-        assert self.vision_tower is not None and self.mm_projector is not None
-        if not any(x.requires_grad for part in (self.vision_tower, self.mm_projector) for x in part.parameters()):
-            return {"input_ids": input_ids, "inputs_embeds": embeds}
-        embeds, size = (
-            self.get_input_embeddings()(input_ids) if embeds is None else embeds,
-            self.vision_tower.patch_size,
-        )
-        blank = self.encode_images(torch.zeros(MERGE**2, 3, size, size), [(MERGE, MERGE)])
-        return {"inputs_embeds": embeds + 0 * blank.to(embeds)}
+        return encode(self.base_model, pixel_values, read_grids(self.base_model, pixel_values, grid_thws))
 
     @property
     def base_model(self) -> KimiK3Model:

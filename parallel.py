@@ -56,10 +56,11 @@ class Distribution(NamedTuple):
         base = next((f"{name}." for name, module in model.named_modules() if module is model.base_model and name), "")
         model._tp_plan = {base + name: style for name, style in tp_plan(model.base_model).items()}
         model._ep_plan = {f"{base}layers.*.block_sparse_moe.experts": "replicate"}
+        ranks = self.experts()
         for name, module in model.named_modules():
             if module is model.get_output_embeddings() and not isinstance(module, PackedLinear):
                 model._tp_plan[name] = GATHERED
-            if isinstance(module, LatentMoE) and (ranks := self.experts()):
+            if isinstance(module, LatentMoE) and ranks:
                 if not isinstance(module.experts, PackedExperts):
                     raise ValueError("Expert parallelism is for MXFP4 experts. FSDP alone shards float ones")
                 module.ranks = ranks

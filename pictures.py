@@ -4,6 +4,7 @@ import contextlib
 import io
 import math
 import os
+import struct
 import urllib.request
 import warnings
 from collections.abc import Iterator, Mapping
@@ -25,7 +26,7 @@ except ImportError:
 
 SETTINGS: dict[str, Any] = {"in_patch_limit": 65536, "patch_limit_on_one_side": 512, "patch_size": 14}
 MOST_PIXELS = 1 << 27
-FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM")  # some others would start a program
+FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "PPM")  # some others would start a program
 SQUARE, LIGHT, DARK = 8, 255, 180  # the chessboard behind what is transparent
 TIMEOUT = 60  # seconds, for a URL
 
@@ -36,6 +37,7 @@ class Picture:
     def __init__(self, source: Any) -> None:
         if Image is None:
             raise ValueError("Images need Pillow: pip install pillow")
+        source = source.read() if isinstance(source, io.IOBase) else source
         if not isinstance(source, Image.Image | np.ndarray | Tensor | bytes | str | os.PathLike):
             raise ValueError(f"An image must be a Pillow image, an array, bytes, a path or a URL, not {source!r:.80}")
         is_named = isinstance(source, str | os.PathLike) and not str(source).startswith("data:")
@@ -56,34 +58,50 @@ class Picture:
             raise ValueError(f"{self.name} has more than the limit of {MOST_PIXELS:,} pixels") from None
         except Image.UnidentifiedImageError:
             raise ValueError(f"{self.name} is damaged, or is none of {', '.join(FORMATS)}") from None
-        except (OSError, ValueError, SyntaxError, TypeError, EOFError) as error:
+        except (OSError, ValueError, SyntaxError, TypeError, EOFError, struct.error) as error:
             raise ValueError(f"{self.name} cannot be read: {error}") from error
 
     def upright(self) -> Any:
         """As RGB, or as RGBA if it has transparency. The user's own image is not changed."""
         with self.reading():
             image = self.image
-            if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
-                image = ImageOps.exif_transpose(image)
-            if image.mode.startswith("I"):  # 16 bits, which a conversion would clip
-                image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+            image.load()
+            with contextlib.suppress(SyntaxError, struct.error):  # a damaged tag, beside good pixels
+                if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
+                    image = ImageOps.exif_transpose(image)
+            image = narrowed(image) if image.mode.startswith(("I", "F")) else image
             return image.convert("RGBA" if image.has_transparency_data else "RGB")
+
+
+def narrowed(image: Any) -> Any:
+    """Greys of 16 or 32 bits as bytes. Pillow would clip them. Where the format has no range, the values give it."""
+    values = np.asarray(image)
+    ranges = (65535,) if image.mode.startswith("I;16") else (1, 255, 65535) if image.mode == "F" else (255, 65535)
+    if not (top := next((top for top in ranges if 0 <= values.min() <= values.max() <= top), None)):
+        raise ValueError(f"its values run from {values.min()} to {values.max()}. Scale them to bytes")
+    grey = Image.fromarray(np.rint(values * np.float32(255 / top)).astype(np.uint8))
+    if "transparency" in image.info:
+        grey.putalpha(Image.fromarray(values != image.info["transparency"]))
+    return grey
 
 
 def open_image(source: Any) -> Any:
     if isinstance(source, Image.Image):
         return source
-    if isinstance(source, Tensor):  # torchvision's layout
-        source = (source.movedim(0, -1).squeeze(-1) if source.ndim == 3 else source).cpu().numpy()
-    if isinstance(source, np.ndarray):
-        if source.dtype != np.uint8:
-            raise ValueError(f"an array must hold uint8, not {source.dtype}")
-        return Image.fromarray(source)
-    if isinstance(source, str) and source.startswith(("data:", "http://", "https://")):
+    if isinstance(source, np.ndarray | Tensor):
+        array = np.asarray(source.cpu() if isinstance(source, Tensor) else source)
+        if array.ndim == 3 and array.shape[0] <= 4 and (isinstance(source, Tensor) or array.shape[2] > 4):
+            array = np.moveaxis(array, 0, -1)  # torchvision's layout
+        if array.dtype != np.uint8 or array.shape[2:] not in [(), (1,), (2,), (3,), (4,)] or array.ndim < 2:
+            raise ValueError(f"an array must be uint8 with up to four channels, not {array.dtype} of {array.shape}")
+        return Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array)
+    if isinstance(source, str) and source.startswith(("data:", "http://", "https://", "file://")):
         with urllib.request.urlopen(source, timeout=TIMEOUT) as reply:
             source = reply.read()
     data = source if isinstance(source, bytes) else Path(source).expanduser().read_bytes()
-    return Image.open(io.BytesIO(data), formats=FORMATS)
+    return Image.open(
+        io.BytesIO(data), formats=[name for name in FORMATS if name in Image.registered_extensions().values()]
+    )
 
 
 class ImageProcessor:

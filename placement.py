@@ -59,6 +59,9 @@ class Placement:
                 work.of_pass(1, LEAST_CHUNK, LEAST_CHUNK), kept + work.of_pass(rows, tokens, seen + tokens, logits)
             )
 
+        self.lend(needed)
+
+    def lend(self, needed: Callable[[Work], int]) -> None:
         if self.cache is not None:
             self.cache.resize(self.room_beside(needed))
 

@@ -1,11 +1,10 @@
 """The base class: initialisation, the back end, and where loading and saving leave transformers' own paths."""
 
-import contextlib
 import dataclasses
 import json
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
@@ -30,9 +29,9 @@ from .memory_request import MemoryRequest
 from .merging import merge_adapters
 from .moe import LatentMoE, Router
 from .ops import Ops
-from .parallel import Distribution, gathered, is_sharded
+from .parallel import Distribution
 from .placement import Placement
-from .saving import save_model
+from .saving import save_in_any_form
 from .vision import PositionTable
 
 ALWAYS_FLOAT32 = ("_conv1d.weight", ".A_log", ".dt_bias", ".o_norm.weight", ".e_score_correction_bias")
@@ -249,29 +248,7 @@ class KimiK3PreTrainedModel(PreTrainedModel):
             super().save_pretrained(save_directory, is_main_process, state_dict, push_to_hub, **kwargs)
         elif push_to_hub:
             raise ValueError("Save first, then call model.push_to_hub(repo_id), which uploads kernels/ too")
-        elif pack_experts:
-            if state_dict is not None or is_sharded(self.state_dict()):
-                raise ValueError(
-                    "pack_experts needs a whole model and no state_dict. Save first, and pack what you load"
-                )
-            with self._experts_packed():
-                self.save_pretrained(save_directory, is_main_process, None, False, max_shard_size, variant)
-        elif is_sharded(tensors := self.state_dict() if state_dict is None else state_dict):
-            try:
-                if tensors := gathered(tensors):
-                    save_model(self, Path(save_directory), tensors, max_shard_size, variant)
-            finally:
-                torch.distributed.barrier()
-        elif is_main_process:
-            save_model(self, Path(save_directory), tensors, max_shard_size, variant)
-
-    @contextlib.contextmanager
-    def _experts_packed(self) -> Iterator[None]:
-        before = {module: module.experts for module in self.modules() if isinstance(module, LatentMoE)}
-        try:
-            self.pack_experts()
-            yield
-        finally:
-            for module, experts in before.items():
-                module.experts = experts
-            describe_packing(self)
+        else:
+            save_in_any_form(
+                self, Path(save_directory), state_dict, is_main_process, pack_experts, max_shard_size, variant
+            )

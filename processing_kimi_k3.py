@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ PAD = "<|media_pad|>"
 IMAGE_PROMPT = "<|media_begin|>image {}x{}<|media_content|>" + PAD + "<|media_end|>"
 SOURCE_KEYS = ("image", "image_url", "url", "path", "base64")
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "token", "revision", "subfolder")
+TOKENIZER_OPTIONS = ("padding_side", "truncation_side", "model_max_length", "split_special_tokens")
 SHAPE_OPTIONS = ("padding", "padding_side", "truncation", "max_length", "pad_to_multiple_of", "return_attention_mask")
 
 
@@ -34,15 +35,16 @@ class KimiK3Processor(ProcessorMixin):
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: Any, **kwargs: Any) -> "KimiK3Processor":
-        """Keywords that name an image setting, such as `in_patch_limit`, change it. The others are the tokenizer's."""
-        source, hub = pretrained_model_name_or_path, {key: kwargs[key] for key in HUB_OPTIONS if key in kwargs}
+        """Keywords for an image setting, such as `in_patch_limit`, change it. Those for a model are ignored."""
+        source, hub = pretrained_model_name_or_path, take(kwargs, HUB_OPTIONS)
         path = cached_file(source, PROCESSOR_FILE, _raise_exceptions_for_missing_entries=False, **hub)
         try:
             settings = dict(json.loads(Path(path).read_bytes()).get("media_proc_cfg", {})) if path else {}
         except (ValueError, TypeError, AttributeError) as error:
             raise ValueError(f"{path} is not a JSON object with the settings under media_proc_cfg: {error}") from error
-        settings |= {key: kwargs.pop(key) for key in SETTINGS if key in kwargs}
-        return cls(TikTokenTokenizer.from_pretrained(source, **{"padding_side": "left"} | kwargs), settings)
+        tokenizer = TikTokenTokenizer.from_pretrained(source, **hub, **take(kwargs, TOKENIZER_OPTIONS))
+        tokenizer.padding_side = tokenizer.init_kwargs.get("padding_side", "left")  # as batches need in `generate`
+        return cls(tokenizer, settings | take(kwargs, SETTINGS))
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], push_to_hub: bool = False, **_: Any) -> list[str]:
         if push_to_hub:
@@ -64,7 +66,10 @@ class KimiK3Processor(ProcessorMixin):
         shape, sources = take_shape(kwargs), list(flattened(images))
         texts = [part.split(self.image_token) for part in ([text] if isinstance(text, str) else text)]
         if (wanted := sum(len(parts) - 1 for parts in texts)) != len(sources):
-            raise ValueError(f"The text holds {self.image_token} {wanted} times, for {len(sources)} images")
+            raise ValueError(
+                f"The text holds {self.image_token} {wanted} times, for {len(sources)} images. "
+                "To ask about an image, pass a chat with a part of the type 'image'"
+            )
         if any(PAD in part for parts in texts for part in parts) and sources:
             raise ValueError(f"The text holds {PAD}, which the processor writes itself. Use {self.image_token}")
         (prompts, patches), rows = self.read(sources), []
@@ -133,8 +138,15 @@ class KimiK3Processor(ProcessorMixin):
         return BatchFeature(data, tensor_type=kind)
 
 
+def take(options: dict[str, Any], keys: Iterable[str]) -> dict[str, Any]:
+    return {key: options.pop(key) for key in keys if key in options}
+
+
 def take_shape(options: dict[str, Any]) -> dict[str, Any]:
-    return {key: options.pop(key) for key in SHAPE_OPTIONS if key in options}
+    for key in take(options, SETTINGS):
+        raise ValueError(f"{key} is a setting of the processor: pass it to from_pretrained")
+    options.pop("add_special_tokens", None)  # there are none to add
+    return take(options, SHAPE_OPTIONS)
 
 
 def flattened(images: Any) -> Iterator[Any]:
@@ -146,7 +158,9 @@ def flattened(images: Any) -> Iterator[Any]:
 
 def source_in(part: Mapping[str, Any], spare: Iterator[Any]) -> Any:
     for key in (key for key in SOURCE_KEYS if part.get(key) is not None):
-        source = part[key].get("url") if isinstance(part[key], Mapping) else part[key]
+        source = part[key]
+        if isinstance(source, Mapping):  # OpenAI's form, or that of the datasets library
+            source = source.get("url") or source.get("bytes") or source.get("path")
         return f"data:;base64,{source}" if key == "base64" and not str(source).startswith("data:") else source
     if (source := next(spare, None)) is None:
         raise ValueError(f"An image part needs one of the keys {SOURCE_KEYS}, or an entry in images=")

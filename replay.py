@@ -13,7 +13,9 @@ from torch import Tensor, nn
 
 from .backends import cpu_kernels
 from .cache import members
+from .expert_store import FloatExperts
 from .formats import MatrixBank, PackedMatrix
+from .gpu_checks import CHECKED
 from .graphs import Graphs
 from .layers import is_hooked
 from .ops import is_being_traced
@@ -129,7 +131,7 @@ def is_decoding(model: Any, embeds: Tensor, step: Step) -> bool:
     if step.cache is None or torch.is_grad_enabled() or is_being_traced() or model.cards.is_spread:
         return False
     caches, tokens = members(step.cache), embeds.shape[1]
-    if torch.is_autocast_enabled(embeds.device.type) or model.placement.streams_layers:
+    if torch.is_autocast_enabled(embeds.device.type) or (model.placement.streams_layers and not embeds.is_cuda):
         return False
     if embeds.is_cuda:
         return step.sequences.position is not None and not step.cache.awaits_marks
@@ -162,4 +164,7 @@ def replay_graphs(model: Any, embeds: Tensor, step: Step) -> Tensor:
     real_keys = widened(step.sequences.real_keys, max(buffers, default=step.cache.get_seq_length() + 1))
     inputs = [x for x in (embeds, step.sequences.position, real_keys) if x is not None]
     with model.replayer.turn(roots_of(model)) as assumed:
-        return run(step.cache, *inputs) if assumed is None else model.replayer.graphs.step(run, step.cache, inputs)
+        # torch's grouped products wait for the card, and a capture that fails may leave CUDA's generator unusable.
+        if assumed is None or FloatExperts in assumed.classes or CHECKED.has_faults:
+            return run(step.cache, *inputs)
+        return model.replayer.graphs.step(run, step.cache, inputs)

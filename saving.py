@@ -1,4 +1,9 @@
-"""Writing the released layout: a shard for each layer, one for the embeddings, and one for vision."""
+"""Writing the released layout: a shard for each layer, one for the embeddings, and one for vision.
+
+The processor's code is saved too. transformers takes this line for an import, and so fetches it with the model's:
+
+from .processing_kimi_k3 import *
+"""
 
 import contextlib
 import copy
@@ -21,6 +26,8 @@ from .checkpoint import DTYPE_NAMES, CheckpointError, Entry, read_index
 from .disk_tensor import DiskTensor
 from .kda import KimiDeltaAttention
 from .matching import VISION, bare, describe_packing, listed, match
+from .moe import LatentMoE
+from .parallel import gathered, is_sharded
 from .remote_code import auto_map, write_code
 from .virtual_tensor import in_memory
 
@@ -53,6 +60,38 @@ def weight_files(folder: Path, variant: str | None = None) -> set[str]:
     return {path.name for path in folder.iterdir() if path.name in indexed or pattern.fullmatch(path.name)}
 
 
+def save_in_any_form(
+    model: Any, folder: Path, state_dict: Any, is_main_process: bool, pack_experts: bool, *naming: Any
+) -> None:
+    """All ranks of a sharded model call it. `naming` is the rest of `save_model`'s arguments."""
+    tensors = model.state_dict() if state_dict is None else state_dict
+    if pack_experts:
+        if state_dict is not None or is_sharded(tensors):
+            raise ValueError("pack_experts needs a whole model and no state_dict. Save first, and pack what you load")
+        with experts_packed(model):
+            save_in_any_form(model, folder, None, is_main_process, False, *naming)
+    elif is_sharded(tensors):
+        try:
+            if tensors := gathered(tensors):
+                save_model(model, folder, tensors, *naming)
+        finally:
+            torch.distributed.barrier()
+    elif is_main_process:
+        save_model(model, folder, tensors, *naming)
+
+
+@contextlib.contextmanager
+def experts_packed(model: Any) -> Iterator[None]:
+    before = {module: module.experts for module in model.modules() if isinstance(module, LatentMoE)}
+    try:
+        model.pack_experts()
+        yield
+    finally:
+        for module, experts in before.items():
+            module.experts = experts
+        describe_packing(model)
+
+
 def save_model(
     model: Any, folder: Path, state_dict: Mapping[str, Tensor], max_shard_size: int | str, variant: str | None
 ) -> None:
@@ -62,7 +101,7 @@ def save_model(
     with staged(folder) as scratch:
         old = weight_files(folder, variant)
         write_settings(model, scratch)
-        write_code("modeling_kimi_k3.py", scratch)
+        write_code(scratch)
         write_shards(scratch, tensors, max_shard_size, f".{variant}" if variant else "")
         stale = old - {path.name for path in scratch.iterdir()}
     for name in stale:

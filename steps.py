@@ -60,8 +60,8 @@ def plan_step(
     if sequences.real is not None and caches and caches[0].is_croppable:
         raise ValueError("Padding cannot be rolled back. Feed it before recording, or call stop_recording()")
     model.placement.make_room(batch, tokens, seen, kept or tokens, recomputes, others)
-    if not torch.compiler.is_compiling() and model.cards.make_room(model, batch, tokens, [seen, *others], recomputes):
-        model.replayer.forget()
+    if not torch.compiler.is_compiling():
+        model.cards.make_room(model, batch, tokens, [seen, *others], kept or tokens, recomputes)
     return Step(sequences, cache)
 
 

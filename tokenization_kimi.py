@@ -15,7 +15,7 @@ import tiktoken
 from transformers import AddedToken, BatchEncoding, PreTrainedTokenizer
 from transformers.utils import get_json_schema, to_py_obj
 
-from .chat_format import CLOSE, END_OF_MESSAGE, OPEN, SEP, ChatOptions, Segment, as_chats, chat_segments
+from .chat_format import CLOSE, END_OF_MESSAGE, OPEN, SEP, ChatOptions, Segment, as_chats, chat_segments, image_parts
 from .reply_parser import ReplyParser
 
 VOCAB_FILE = "tiktoken.model"
@@ -123,6 +123,10 @@ class TikTokenTokenizer(PreTrainedTokenizer):
 
     def __len__(self) -> int:
         return len(self._token_bytes)
+
+    @property
+    def reply_end_ids(self) -> list[int]:
+        return self.convert_tokens_to_ids([END_OF_MESSAGE, self.eos_token])
 
     def token_bytes(self, index: int) -> bytes:
         self._check_ids([index])
@@ -247,6 +251,10 @@ class TikTokenTokenizer(PreTrainedTokenizer):
         if not tokenize:
             texts = ["".join(segment.text for segment in prompt) for prompt in prompts]
             return texts if batched else texts[0]
+        if options.image_prompts is None and any(len(part) > 1 for chat in chats for _, part in image_parts(chat)):
+            warnings.warn(
+                "The tokenizer cannot show images. Use the processor, or the image-text-to-text pipeline", stacklevel=2
+            )
         shape = {"padding": padding, "truncation": truncation, "max_length": max_length, **(tokenizer_kwargs or {})}
         columns = self._encode_prompts(prompts, shape, return_assistant_tokens_mask)
         if not batched and return_tensors is None:
@@ -375,7 +383,7 @@ def _chat_options(tools: Sequence[Any] | None, options: dict[str, Any]) -> ChatO
         if value is not None and options.setdefault(name, value) != value:
             raise ValueError(f"{alias}={value!r} contradicts {name}={options[name]!r}")
     known = {field.name for field in fields(ChatOptions)}
-    if unknown := options.keys() - known:
+    if unknown := options.keys() - known - {"add_special_tokens"}:
         warnings.warn(f"Kimi-K3's chat format ignores {', '.join(sorted(unknown))}", stacklevel=3)
     schemas = [get_json_schema(tool) if callable(tool) else tool for tool in tools or ()]
     if not all(isinstance(schema, Mapping) for schema in schemas):

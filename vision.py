@@ -132,6 +132,8 @@ class VisionEncoder(nn.Module):
 
     def forward(self, x: Tensor, grids: Sequence[Grid]) -> Tensor:
         turns, counts = rotations(grids, self.head_dim, x.device), [rows * columns for rows, columns in grids]
+        if self.gradient_checkpointing and self.training and not x.requires_grad:
+            x = x.detach().requires_grad_()  # or reentrant checkpointing would leave the blocks' adapters untrained
         for block in self.blocks:
             x = block(x, turns, counts)
         return self.final_layernorm(x)
@@ -141,6 +143,7 @@ class VisionTower(nn.Module):
     def __init__(self, sizes: VisionSizes) -> None:
         super().__init__()
         self.patch_size, self.patch_embed, self.encoder = sizes.patch_size, PatchEmbedding(sizes), VisionEncoder(sizes)
+        self.bytes_per_patch = 36 * sizes.qkv_hidden_size  # at a block's peak, in bf16
 
     def forward(self, patches: Tensor, grids: Sequence[Grid]) -> Tensor:
         """From `[patches, 3, size, size]` to a row for each square of patches, which holds them side by side."""

@@ -26,7 +26,7 @@ def attach(args: argparse.Namespace) -> None:
         raise FileExistsError(f"{out} exists, and is neither empty nor attached to {source}")
     model_type = load_model(source, backend="torch", device_map="cpu").config.model_type
     with staged(out) as scratch:
-        write_all_code(scratch)
+        write_code(scratch)
         if is_new:
             for path in *shard_files(source), *source.glob(SAFE_WEIGHTS_INDEX_NAME):
                 link(path, scratch / path.name)
@@ -43,11 +43,6 @@ def link(original: Path, path: Path) -> None:
 def is_attached(source: Path, out: Path) -> bool:
     links = [out / name for name in weight_files(out)]
     return bool(links) and all(link.is_symlink() and link.resolve() == (source / link.name).resolve() for link in links)
-
-
-def write_all_code(out: Path) -> None:
-    write_code("modeling_kimi_k3.py", out)
-    write_code("processing_kimi_k3.py", out)
 
 
 def copy_tokenizer_and_settings(source: Path, out: Path, place_vocabulary: Callable[[Path, Path], object]) -> None:

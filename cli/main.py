@@ -46,6 +46,7 @@ def model_options() -> Parser:
     options.add_argument("--model", default="demo", metavar="SOURCE", help=f"{SOURCE_HELP} (the default)")
     options.add_argument("--backend", choices=["auto", "torch", "cpu", "triton"], default="auto")
     options.add_argument("--device", default="cpu", help='"cpu" (the default), a GPU such as "cuda:0", or "auto"')
+    options.add_argument("--image-tokens", type=number(int, 1), metavar="N", help="scale images down to about N tokens")
     options.add_argument("--prefix-memory", metavar="SIZE", help="for snapshots of earlier prompts; 0 keeps none")
     return options
 

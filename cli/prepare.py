@@ -13,8 +13,9 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME
 
 from ..checkpoint import Entry, read_headers
 from ..matching import match
+from ..remote_code import write_code
 from ..saving import SCRATCH_PREFIX, staged, write_index
-from .attach import copy_config, copy_tokenizer_and_settings, write_all_code
+from .attach import copy_config, copy_tokenizer_and_settings
 from .container import Shard, choose_formats
 from .report import size
 from .source import blank_model, find, output_folder, read_json, shard_files
@@ -39,14 +40,14 @@ def prepare(args: argparse.Namespace) -> None:
         raise FileExistsError(f"{out / min(pending).name} is missing or changed. To write it again, delete config.json")
     if (out / "config.json").exists():
         with staged(out) as scratch:
-            write_all_code(scratch)
+            write_code(scratch)
         return print(f"{out} is prepared already. Brought its code up to date")
     total, needed = (sum(shard.size for shard in group.values()) for group in (shards, pending))
     check_space(out, needed + SPARE_BYTES)
     with staged(out) as scratch:
         (scratch / RECEIPT).write_text(json.dumps(receipt, indent=2) + "\n")
     with staged(out) as scratch:
-        write_all_code(scratch)
+        write_code(scratch)
         copy_tokenizer_and_settings(source, scratch, shutil.copyfile)
         weight_map = {name: path.name for path, shard in shards.items() for name in shard.starts}
         write_index(scratch / SAFE_WEIGHTS_INDEX_NAME, weight_map, sum(shard.data_size for shard in shards.values()))

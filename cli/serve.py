@@ -13,8 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ..budget import AMPLE_CHUNK, LEAST_CHUNK
-from ..processing_kimi_k3 import KimiK3Processor
-from .source import find, load_to_run
+from .source import find, load_processor, load_to_run
 
 try:
     import uvicorn
@@ -37,10 +36,15 @@ def serve(args: argparse.Namespace) -> None:
     if key is None and not is_loopback(args.host):
         raise ValueError(f"Other machines could reach {args.host}, so it needs --api-key or {KEY_VARIABLE}")
 
+    engine: Engine | None = None
+
     def interrupt(*_: object) -> None:
         for number in SIGNALS:
             signal.signal(number, signal.SIG_DFL)  # a second one ends the process at once
-        raise KeyboardInterrupt
+        if engine is not None:
+            engine.is_stopped = True
+        if engine is None or engine.is_in_pass:  # anywhere else, it could leave the engine's lock taken
+            raise KeyboardInterrupt
 
     for number in SIGNALS:
         signal.signal(number, interrupt)
@@ -68,7 +72,7 @@ def listen(host: str, port: int) -> socket.socket:
 
 def build(args: argparse.Namespace, key: str | None) -> tuple[Engine, Any]:
     folder = find(args.model)
-    processor, model = KimiK3Processor.from_pretrained(folder), load_to_run(folder, args)
+    processor, model = load_processor(folder, args), load_to_run(folder, args)
     longest = model.config.get_text_config().max_position_embeddings
     if (args.max_context or 0) > longest:
         raise ValueError(f"--max-context is {args.max_context:,}, and this model's context is {longest:,}")

@@ -11,9 +11,10 @@ from huggingface_hub import snapshot_download
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, logging
 
 from ..checkpoint import read_index
-from ..configuration_kimi_k3 import KimiK3Config
+from ..configuration_kimi_k3 import MERGE, KimiK3Config
 from ..demo import MODEL
 from ..modeling_kimi_k3 import KimiK3ForCausalLM, KimiK3ForConditionalGeneration
+from ..processing_kimi_k3 import KimiK3Processor
 
 HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 
@@ -74,6 +75,11 @@ def load_model(folder: Path, **options: Any) -> Any:
 def load_to_run(folder: Path, args: argparse.Namespace) -> Any:
     places = None if args.device == "cpu" else args.device  # in a map, "cpu" would rule out the disk
     return load_model(folder, backend=args.backend, dtype=args.dtype, max_memory=args.max_memory, device_map=places)
+
+
+def load_processor(folder: Path, args: argparse.Namespace) -> KimiK3Processor:
+    limit = {} if args.image_tokens is None else {"in_patch_limit": args.image_tokens * MERGE**2}
+    return KimiK3Processor.from_pretrained(folder, **limit)
 
 
 def blank_model(folder: Path) -> Any:

@@ -9,10 +9,8 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from ..chat_format import END_OF_MESSAGE
 from ..pictures import Picture
-from ..processing_kimi_k3 import KimiK3Processor
-from .source import find, load_to_run
+from .source import find, load_processor, load_to_run
 from .streaming import ReplyPrinter
 
 BAR = "Reading the prompt: {percentage:3.0f}%|{bar}| {elapsed}, {remaining} left"
@@ -24,7 +22,7 @@ class Speaker:
 
     def __init__(self, args: argparse.Namespace) -> None:
         folder = find(args.model)
-        self.args, self.processor = args, KimiK3Processor.from_pretrained(folder)
+        self.args, self.processor = args, load_processor(folder, args)
         self.tokenizer, self.model = self.processor.tokenizer, load_to_run(folder, args)
         self.prefixes = self.model.prefix_store(args.prefix_memory) if args.command == "chat" else None
         torch.seed() if args.seed is None else torch.manual_seed(args.seed)
@@ -50,7 +48,7 @@ class Speaker:
                 streamer=printer,
                 max_new_tokens=room,
                 max_length=None,
-                eos_token_id=self.tokenizer.convert_tokens_to_ids([END_OF_MESSAGE, self.tokenizer.eos_token]),
+                eos_token_id=self.tokenizer.reply_end_ids,
                 pad_token_id=self.tokenizer.pad_token_id,
                 **self.sampling(),
             )

@@ -118,7 +118,7 @@ def build_app(engine: Engine, prompter: Prompter, names: Sequence[str], api_key:
         body, loop = await read_body(request), asyncio.get_running_loop()
 
         def prepare() -> Exchange:
-            check_name((parsed := parse(kind, body)).model)
+            check_name((parsed := parse(kind, body, prompter.check_roughly)).model)
             engine.check_room()
             return Exchange(parsed, prompter, names[0], loop)
 

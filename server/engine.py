@@ -35,6 +35,8 @@ class Job:
     sampler: Sampler
     listener: Listener
     images: PromptImages | None = None
+    leader: Any = None  # a job with the same prompt, which reads it for both
+    has_replied: bool = False
     is_cancelled: bool = False
     is_suspect: bool = False  # it was in a pass that failed, and so goes alone up to its next token
     cached_tokens: int = 0
@@ -59,15 +61,15 @@ class Engine:
         self.waiting: deque[Job] = deque()
         self.running: list[Job] = []
         self.changed, self.is_stopped = threading.Condition(), False
+        self.is_in_pass = False
 
     def check_room(self, count: int = 1) -> None:
         if self.is_stopped:
             raise ApiError(503, "The server is shutting down", code="shutting_down")
+        if count > (most := self.max_batch + self.max_queue):
+            raise ApiError(400, f"This server takes up to {most} choices at a time, not {count}", "n")
         pixels = sum(x.nbytes for job in list(self.waiting) if job.images for x in job.images.patches)
-        if (
-            len(self.waiting) + len(self.running) + count > self.max_batch + self.max_queue
-            or pixels > MOST_WAITING_PIXELS
-        ):
+        if len(self.waiting) + len(self.running) + count > most or pixels > MOST_WAITING_PIXELS:
             raise ApiError(
                 503, f"The queue is full, with {len(self.waiting)} waiting. Try again later", code="queue_full"
             )
@@ -102,29 +104,39 @@ class Engine:
                 job.listener.fail(ApiError(503, "The server is shutting down", code="shutting_down"))
 
     def admit(self) -> bool:
-        """Wait for work. One job always runs, and others join while their caches fit the memory budget."""
-        placement = self.model.base_model.placement
+        """Wait for work. One job always runs, and others while their caches fit: the newest may have to start again."""
         with self.changed:
-            self.changed.wait_for(lambda: self.running or self.waiting or self.is_stopped)
+            while not (self.running or self.waiting or self.is_stopped):
+                self.changed.wait(0.2)  # a signal's handler cannot notify
+            while len(self.running) > 1 and not self.fit(self.running):
+                self.waiting.appendleft(job := self.running.pop())
+                job.cache = None
             while self.waiting and len(self.running) < self.max_batch:
-                if self.running and not placement.holds([len(job.ids) for job in (*self.running, self.waiting[0])]):
+                if self.running and not self.fit([*self.running, self.waiting[0]]):
                     break
                 self.running.append(self.waiting[0])
                 self.waiting.popleft()
         return not self.is_stopped
 
+    def fit(self, jobs: Sequence[Job]) -> bool:
+        lengths, base = [len(job.ids) for job in jobs], self.model.base_model
+        return base.placement.holds(lengths) and base.cards.holds(lengths)
+
     def step(self) -> None:
         for job in list(self.running):
             if job.is_cancelled:
                 self.guarded(job, self.finish)
-            elif job.cache is None:
+            elif job.cache is None and not (job.leader in self.running and not job.leader.has_replied):
                 self.guarded(job, self.start)
         if not (counts := self.share_out()):
             return
         try:
+            self.is_in_pass = True
             logits = self.forward(counts)
         except Exception as error:
             return self.recover(list(counts), error)
+        finally:
+            self.is_in_pass = False
         for job in counts:
             self.guarded(job, self.advance, None if job.unseen else next(logits))
 
@@ -146,11 +158,12 @@ class Engine:
     def start(self, job: Job) -> None:
         ids, job.cache = torch.tensor([job.ids]), KimiK3Cache(self.model.config)
         self.prefixes.resume(job.cache, (job.images.tokens(ids) if job.images else ids)[0])
-        job.cached_tokens = job.cached_tokens if job.is_suspect else job.cache.get_seq_length()
+        job.cached_tokens = job.cached_tokens if job.has_replied else job.cache.get_seq_length()
 
     def share_out(self) -> dict[Job, int]:
         """The shortest prompts go first, so that none waits for a long one. The oldest keeps a quarter of the chunk."""
-        jobs = [job for job in self.running if job.is_suspect][:1] or self.running
+        jobs = [job for job in self.running if job.cache is not None]
+        jobs = [job for job in jobs if job.is_suspect][:1] or jobs
         counts = {job: 1 for job in jobs if job.unseen == 1}
         if prompts := [job for job in jobs if job.unseen > 1]:
             room = self.model.base_model.chunk_size(1, self.chunk, max(len(job.ids) for job in prompts))
@@ -192,7 +205,10 @@ class Engine:
         if job.cache.marks:
             self.prefixes.keep(job.cache, is_finished=False)
         if logits is not None:
-            job.is_suspect, choice = False, job.sampler.choose(logits)
+            for other in [] if job.has_replied else [x for x in self.running if x.leader is job and x.cache is None]:
+                other.cache = job.cache.branch()
+                self.guarded(other, self.advance, logits)
+            job.is_suspect, job.has_replied, choice = False, True, job.sampler.choose(logits)
             job.ids.append(choice.token)
             if not job.listener.take(choice):
                 self.finish(job)

@@ -7,7 +7,6 @@ import uuid
 from collections.abc import AsyncIterator
 from typing import Any
 
-from ..chat_format import END_OF_MESSAGE
 from .engine import Job
 from .errors import ApiError
 from .prompts import Prompter
@@ -29,13 +28,19 @@ class Exchange:
             "model": name,
         }
         tokenizer, prompts = prompter.processor.tokenizer, prompter.prompts(request)
-        ends = tokenizer.convert_tokens_to_ids([END_OF_MESSAGE, tokenizer.eos_token])
-        stops = [request.stop] if isinstance(request.stop, str) else request.stop
+        ends = tokenizer.reply_end_ids
         self.prompt_tokens = sum(len(prompt.ids) for prompt in prompts[:: request.n])
         self.jobs, self.replies = list[Job](), list[Reply]()
         for index, prompt in enumerate(prompts):
             sampler = prompter.sampler(request, index % request.n)
-            common = index, tokenizer, ends, prompter.reply_limit(request, prompt), stops, sampler.logprobs is not None
+            common = (
+                index,
+                tokenizer,
+                ends,
+                prompter.reply_limit(request, prompt),
+                request.stop,
+                sampler.logprobs is not None,
+            )
             if isinstance(request, ChatRequest):
                 reply: Reply = ChatReply(
                     *common, self.send, prompt=prompt.ids, has_one_call=not request.parallel_tool_calls
@@ -43,7 +48,8 @@ class Exchange:
             else:
                 reply = TextReply(*common, self.send, offset=len(tokenizer.decode(prompt.ids)))
             self.replies.append(reply)
-            self.jobs.append(Job(list(prompt.ids), sampler, reply, prompt.images))
+            leader = self.jobs[index - index % request.n] if index % request.n else None
+            self.jobs.append(Job(list(prompt.ids), sampler, reply, prompt.images, leader))
 
     def send(self, event: Piece | ApiError) -> None:
         self.loop.call_soon_threadsafe(self.events.put_nowait, event)

@@ -1,6 +1,7 @@
 """From a request to the ids, images and sampling settings of its jobs."""
 
 import base64
+import binascii
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ from .sampling import Sampler
 from .schema import MOST_CHOICES, ChatRequest, CompletionRequest, Request, Tool
 
 MOST_IMAGES, MOST_IMAGE_TOKENS = 256, 1 << 17
-CHARACTERS_PER_TOKEN = 64  # a text that is longer than this for each token of the context is not even encoded
+CHARACTERS_PER_TOKEN = 32  # more than any real text has
 
 
 class Prompt(NamedTuple):
@@ -46,21 +47,32 @@ class Prompter:
             message = f"The prompt has {remark}{tokens:,} tokens, and the context holds {self.context:,} with the reply"
             raise ApiError(400, message, code="context_length_exceeded")
 
-    def check_characters(self, count: int) -> None:
-        self.check_length(count // CHARACTERS_PER_TOKEN, "about or over ")
+    def check_roughly(self, body: Any) -> None:
+        """Refuse a chat that is far too long before any of it is checked or encoded."""
+        pending, tokens = (
+            [body.get(key) for key in ("messages", "tools", "response_format")] if isinstance(body, dict) else [],
+            0,
+        )
+        while pending:
+            if isinstance(value := pending.pop(), dict):
+                tokens += len(value) + 16 * ("role" in value)
+                pending += (inner for key, inner in value.items() if key != "image_url")
+            elif isinstance(value, list | str):
+                tokens += len(value) // (CHARACTERS_PER_TOKEN if isinstance(value, str) else 2)
+                pending += () if isinstance(value, str) else value
+            self.check_length(tokens // 2, "over ")
 
     def check_ids(self, ids: Sequence[int], param: str) -> None:
         if ids and not 0 <= min(ids) <= max(ids) < self.vocabulary:
             raise ApiError(400, f"{param}: ids run from 0 to {self.vocabulary - 1}", param)
 
     def texts(self, request: CompletionRequest) -> list[Prompt]:
-        is_one = isinstance(request.prompt, str) or isinstance(request.prompt[0], int)
-        given: Any = [request.prompt] if is_one else request.prompt
+        given = request.prompt
         if len(given) * request.n > MOST_CHOICES or not all(given):
             raise ApiError(400, f"A request takes up to {MOST_CHOICES} choices, and no empty prompt", "prompt")
         prompts = []
         for prompt in given:
-            self.check_characters(len(prompt))
+            self.check_length(len(prompt) // CHARACTERS_PER_TOKEN, "over ")
             ids = (
                 self.processor.tokenizer.encode(prompt, allow_special_tokens=False)
                 if isinstance(prompt, str)
@@ -74,17 +86,13 @@ class Prompter:
         if request.top_logprobs and not request.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
         messages = [message.model_dump(exclude_none=True) for message in request.messages]
-        contents = [x.content if isinstance(x.content, list) else [x.content or ""] for x in request.messages]
-        self.check_characters(
-            sum(len(x if isinstance(x, str) else getattr(x, "text", "")) for c in contents for x in c)
-        )
         self.open_images([part for _, part in image_parts(messages)])
         inputs = self.processor(messages=messages, return_tensors=None, **chat_options(request))
         if "pixel_values" not in inputs:
             return Prompt(inputs["input_ids"][0])
         ids = inputs.convert_to_tensors("pt")["input_ids"]
         pixels = inputs["pixel_values"].to(self.model.dtype)
-        return Prompt(ids[0].tolist(), PromptImages(self.model, ids, None, pixels, inputs["grid_thws"]))
+        return Prompt(ids[0].tolist(), PromptImages(self.model.base_model, ids, None, pixels, inputs["grid_thws"]))
 
     def open_images(self, parts: Sequence[Any]) -> None:
         """Put a `Picture` in place of each data URL. The processor would open any other URL, and a path."""
@@ -97,7 +105,7 @@ class Prompter:
                 raise ApiError(400, "An image must be a base64 data URL: this server opens no file or URL", "messages")
             try:
                 part["image_url"] = picture = Picture(base64.b64decode("".join(data.split()), validate=True))
-            except base64.binascii.Error as error:  # type: ignore[attr-defined]
+            except binascii.Error as error:
                 raise ApiError(400, f"An image's data is not base64: {error}", "messages") from None
             self.check_length(tokens := tokens + self.processor.image_processor.tokens(*picture.image.size), "over ")
             if count > MOST_IMAGES or tokens > MOST_IMAGE_TOKENS:
@@ -131,6 +139,8 @@ class Prompter:
 def chat_options(request: ChatRequest) -> dict[str, Any]:
     tools, choice, form = request.tools, request.tool_choice, request.response_format
     if isinstance(choice, Tool):  # the format has no words for one named tool
+        if any(message.tools for message in request.messages):
+            raise ApiError(400, "A named tool_choice needs all tools under tools, and none in messages", "tool_choice")
         tools, choice = [tool for tool in tools if tool.function.name == choice.function.name], "required"
     if choice == "required" and not tools and not any(message.tools for message in request.messages):
         raise ApiError(400, "tool_choice asks for a tool that is not in tools", "tool_choice")

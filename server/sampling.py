@@ -43,10 +43,9 @@ class Sampler:
         logits = logits[: self.words]
         if not logits.max().isfinite():
             raise FloatingPointError("The model's logits are not finite")
-        changes = Counter[int](self.bias)  # type: ignore[arg-type]
-        if self.frequency_penalty or self.presence_penalty:
-            changes.subtract({x: self.presence_penalty + self.frequency_penalty * n for x, n in self.counts.items()})  # type: ignore[misc]
-        scores = logits
+        changes, scores = dict(self.bias), logits
+        for token, count in self.counts.items() if self.frequency_penalty or self.presence_penalty else ():
+            changes[token] = changes.get(token, 0) - self.presence_penalty - self.frequency_penalty * count
         if changes:
             scores = logits.index_add(0, torch.tensor([*changes]), torch.tensor([*changes.values()]).float())
         token = self.draw(scores) if self.temperature > 1e-6 else int(scores.argmax())

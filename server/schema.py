@@ -1,17 +1,35 @@
 """What a request may hold. Whatever else it holds is refused, by name."""
 
 import json
+from collections.abc import Callable
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Discriminator,
+    Field,
+    Tag,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from .errors import ApiError
 
 MOST_CHOICES, MOST_STOPS, LONGEST_STOP = 32, 16, 1000
+MOST_BIASES = 4096
+Item = TypeVar("Item")
+Items = Annotated[list[Item], Field(fail_fast=True)]  # an error for each of a million items would take gigabytes
+Integer = Annotated[int, BeforeValidator(lambda x: int(x) if isinstance(x, float) and x.is_integer() else x)]
 Stop = Annotated[str, Field(min_length=1, max_length=LONGEST_STOP)]
-Count = Annotated[int, Field(ge=1)]
+Count = Annotated[Integer, Field(ge=1)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
-Ids = Annotated[list[int], Field(min_length=1)]
+Prompt = Annotated[
+    Annotated[str, Tag("text")] | Annotated[Items[int], Tag("ids")],
+    Discriminator(lambda x: "ids" if isinstance(x, list) else "text"),
+]
 
 
 class Shape(BaseModel):
@@ -39,25 +57,42 @@ class Request(Shape):
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    n: Annotated[int, Field(ge=1, le=MOST_CHOICES)] = 1
+    n: Annotated[Integer, Field(ge=1, le=MOST_CHOICES)] = 1
     max_tokens: Count | None = None
-    stop: Stop | Annotated[list[Stop], Field(max_length=MOST_STOPS)] = []
+    stop: Annotated[Items[Stop], Field(max_length=MOST_STOPS)] = []
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
     top_p: Annotated[float, Field(ge=0, le=1)] | None = None
-    top_k: Annotated[int, Field(ge=-1)] | None = None
+    top_k: Annotated[Integer, Field(ge=-1)] | None = None
     frequency_penalty: Penalty = 0
     presence_penalty: Penalty = 0
     logit_bias: dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]] = {}
-    seed: int | None = None
+    seed: Integer | None = None
     user: str | None = None  # this and the like are labels, which ask for nothing
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def listed_stops(cls, given: Any) -> Any:
+        return [given] * bool(given) if isinstance(given, str) else given
+
+    @field_validator("logit_bias", "metadata", mode="before", check_fields=False)
+    @classmethod
+    def of_bounded_size(cls, given: Any) -> Any:
+        if isinstance(given, dict) and len(given) > MOST_BIASES:
+            raise ValueError(f"it takes up to {MOST_BIASES} entries")
+        return given
 
 
 class CompletionRequest(Request):
-    prompt: str | Ids | Annotated[list[str] | list[Ids], Field(min_length=1, max_length=MOST_CHOICES)]
+    prompt: Annotated[Items[Prompt], Field(min_length=1, max_length=MOST_CHOICES)]
     max_tokens: Count | None = 16
-    logprobs: Annotated[int, Field(ge=0, le=20)] | None = None
+    logprobs: Annotated[Integer, Field(ge=0, le=20)] | None = None
     echo: Literal[False] = False
     best_of: Literal[1] = 1
+
+    @field_validator("prompt", mode="before")
+    @classmethod
+    def listed_prompts(cls, given: Any) -> Any:
+        return given if isinstance(given, list) and not (given and isinstance(given[0], int)) else [given]
 
 
 class TextPart(Shape):
@@ -102,13 +137,13 @@ class Tool(Shape):
 
 class Message(Shape):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[Annotated[TextPart | ImagePart, Field(discriminator="type")]] | None = None
+    content: str | Items[Annotated[TextPart | ImagePart, Field(discriminator="type")]] | None = None
     name: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
-    tool_calls: list[ToolCall] | None = None
+    tool_calls: Items[ToolCall] | None = None
     tool_call_id: str | None = None
-    tools: list[Tool] | None = None
+    tools: Items[Tool] | None = None
     annotations: Annotated[list[Any], Field(max_length=0)] = Field([], exclude=True)
     parsed: Any = Field(None, exclude=True)
 
@@ -149,16 +184,16 @@ class ResponseFormat(Shape):
 
 
 class ChatRequest(Request):
-    messages: Annotated[list[Message], Field(min_length=1)]
+    messages: Annotated[Items[Message], Field(min_length=1)]
     max_completion_tokens: Count | None = None
     reasoning_effort: Literal["none", "low", "high", "max"] = "max"
-    tools: list[Tool] = []
+    tools: Items[Tool] = []
     tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
     response_format: ResponseFormat = ResponseFormat(type="text")
     logprobs: bool = False
-    top_logprobs: Annotated[int, Field(ge=0, le=20)] = 0
-    modalities: list[Literal["text"]] = ["text"]
+    top_logprobs: Annotated[Integer, Field(ge=0, le=20)] = 0
+    modalities: Items[Literal["text"]] = ["text"]
     store: Literal[False] = False
     service_tier: Literal["auto", "default"] = "auto"
     metadata: dict[str, str] | None = None
@@ -169,14 +204,15 @@ class ChatRequest(Request):
 Kind = TypeVar("Kind", bound=Request)
 
 
-def parse(kind: type[Kind], body: bytes) -> Kind:
+def parse(kind: type[Kind], body: bytes, look_first: Callable[[Any], None]) -> Kind:
     try:
-        return kind.model_validate(json.loads(body))
+        look_first(data := json.loads(body))
+        return kind.model_validate(data)
     except ValidationError as error:
         # Of a union's failures, the deepest is from the member that the client meant.
         faults = error.errors(include_input=False)
         fault = max((x for x in faults if x["loc"][:1] == faults[0]["loc"][:1]), key=lambda x: len(x["loc"]))
-        keys = [str(key)[:80] for key in fault["loc"] if "[" not in str(key) and key not in ("str", "constrained-str")]
+        keys = [str(key)[:80] for key in fault["loc"] if "[" not in str(key) and key not in ("str", "Tool")]
         raise ApiError(400, f"{'.'.join(keys) or 'The body'}: {fault['msg']:.300}", ".".join(keys) or None) from None
     except (ValueError, RecursionError) as error:
         raise ApiError(400, f"The body is not valid JSON: {error}") from None

@@ -64,7 +64,7 @@ def assistants(checkpoint):
 @pytest.mark.parametrize("drafter", ["lookup", 0, 1, 2])
 @pytest.mark.parametrize("start", ["cold", "warm", "padded", "one token"])
 def test_drafted_greedy_equals_plain_greedy(model, assistants, drafter, start):
-    ids = random_ids(1, 1) if start == "one token" else random_ids(1, 30) % 5
+    ids = random_ids(1, 1) if start == "one token" else random_ids(1, 14) % 5
     options = {"attention_mask": (torch.arange(ids.shape[1])[None] >= 3 * (start == "padded")).long()}
     plain = greedy(model, ids, 12, **options)
     options |= {"prompt_lookup_num_tokens": 4} if drafter == "lookup" else {"assistant_model": assistants[drafter]}
@@ -73,6 +73,12 @@ def test_drafted_greedy_equals_plain_greedy(model, assistants, drafter, start):
     if cache is not None:
         assert torch.equal(cache.tokens, plain[:, :-1]) and not cache.is_croppable
         assert torch.equal(greedy(model, plain, 3, past_key_values=cache), greedy(model, plain, 3))
+
+
+def test_an_early_exit_is_refused_before_it_changes_the_config(model):
+    with pytest.raises(ValueError, match="drafts with"):
+        greedy(model, random_ids(1, 4), assistant_early_exit=2)
+    assert model.config.text_config.num_hidden_layers == 9
 
 
 def test_k3_drafts_for_another_family(assistants):

@@ -1,6 +1,8 @@
 """The model on a card, with its experts in slots."""
 
 import copy
+import gc
+import weakref
 
 import pytest
 import torch
@@ -20,7 +22,7 @@ from helpers import (
 from safetensors.torch import load_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from kimi_k3 import KimiK3Cache, gpu_placement, ops
+from kimi_k3 import CacheGroup, KimiK3Cache, gpu_placement, ops
 from kimi_k3.cli.main import main
 from kimi_k3.gpu_policy import Speeds
 from kimi_k3.loading import match, read_headers
@@ -121,11 +123,33 @@ def test_max_memory_sizes_the_slots_and_a_large_pass_takes_some_back(quick, chec
     folder, ids = checkpoint(**SMALL), random_ids(1, 2).to(CARD)
     logits(model := on_card(folder, max_memory={0: "2GB"}), ids)
     (card,), cards = model.base_model.cards.open, model.base_model.cards
-    assert 1.5e9 < card.room < 2e9 and [len(layer.on_gpu.slots) for layer in card.layers] == [12] * 3
-    card.room = card.work + 36 * card.layout.size
-    assert cards.make_room(model.base_model, 64, 4096, [0], False)
-    assert [len(layer.on_gpu.slots) for layer in card.layers] == [0] * 3
+    assert 1.5e9 < card.room <= 2e9 and [len(layer.on_gpu.slots) for layer in card.layers] == [12] * 3
+    greedy(model, ids)
+    card.room, old = card.work + 36 * card.layout.size, weakref.ref(card.layers[0].on_gpu)
+    cards.make_room(model.base_model, 64, 4096, [0], 1, False)
+    assert [len(layer.on_gpu.slots) for layer in card.layers] == [0] * 3 and old() is None
     assert_equal(logits(copy.deepcopy(model), ids), logits(model, ids))
+
+
+def test_dropping_a_model_frees_its_slots_at_once(quick, checkpoint):
+    model = on_card(checkpoint(**SMALL))
+    with_slots(model, 3)
+    greedy(model, random_ids(1, 2).to(CARD))
+    gc.collect()
+    slots = weakref.ref(model.base_model.layers[1].block_sparse_moe.experts.on_gpu.slots)
+    del model
+    assert slots() is None
+
+
+def test_float_experts_and_groups_of_caches(quick, checkpoint):
+    model, plain, ids = (
+        on_card(checkpoint("tiny-float")),
+        load(checkpoint("tiny-float"), backend="torch"),
+        random_ids(2, 5),
+    )
+    assert torch.equal(greedy(model, ids.to(CARD)).cpu(), greedy(plain, ids))
+    group = CacheGroup([warm_cache(model, row[None, :4].to(CARD)) for row in ids], [1, 1])
+    assert_equal(logits(model, ids[None, :, 4].to(CARD), cache=group)[0], logits(plain, ids)[:, 4])
 
 
 class HostReads(TorchDispatchMode):

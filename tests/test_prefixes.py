@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 from helpers import greedy, load, random_ids
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PromptTuningConfig, get_peft_model
 
 
 def chat(model, messages):
@@ -69,11 +69,13 @@ def test_snapshots_share_latents_and_the_budget_holds(checkpoint):
 
 
 def test_training_and_switching_adapters_empty_the_store(checkpoint):
-    model = get_peft_model(load(checkpoint()), LoraConfig(init_lora_weights=False))
+    model = get_peft_model(load(checkpoint()), LoraConfig(init_lora_weights=False)).eval()
     store, ids = model.prefix_store(), random_ids(1, 20)
     assert [reused(model, store, ids) for _ in range(2)] == [0, 19]
     with model.disable_adapter():
         assert reused(model, store, ids) == 0
+    assert [reused(model, store, ids) for _ in range(2)] == [0, 19]
+    assert [reused(model, store, ids, adapter_names=[x]) for x in ("default", "__base__")] == [19, 0]
     assert [reused(model, store, ids) for _ in range(2)] == [0, 19]
     model(ids, labels=ids).loss.backward()
     torch.optim.AdamW([x for x in model.parameters() if x.requires_grad], lr=0.1, fused=True).step()
@@ -87,5 +89,10 @@ def test_what_a_store_cannot_take_is_refused(model, checkpoint):
             greedy(model, ids, prefixes=store, **options)
     with pytest.raises(ValueError, match="this model's"):
         greedy(load(checkpoint()), random_ids(1, 4), prefixes=store)
+    tuned = get_peft_model(load(checkpoint()), PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)).eval()
+    options = {"input_ids": random_ids(1, 4), "attention_mask": torch.ones(1, 4).long()}
+    with pytest.raises(ValueError, match="prompt tuning"):
+        tuned.generate(**options, prefixes=tuned.prefix_store())
+    assert tuned.generate(**options, max_new_tokens=1)[0, -1] == tuned(**options).logits[0, -1].argmax()
     with pytest.raises(ValueError, match="budget for prefixes"):
         model.prefix_store("lots")

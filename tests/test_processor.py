@@ -72,8 +72,16 @@ def test_other_modes(processor, mode, kind):
     assert np.array_equal(seen(processor, data), Image.open(io.BytesIO(data)).convert("RGB"))
 
 
-def test_sixteen_bits_are_scaled(processor):
-    assert (seen(processor, encoded(Image.fromarray(np.full((28, 28), 0x6400, np.uint16)))) == 100).all()
+@pytest.mark.parametrize(
+    ("dtype", "value"), [("uint16", 25700), ("int32", 100), ("int32", 25700), ("float32", 100 / 255)]
+)
+def test_wide_greys_are_scaled(processor, dtype, value):
+    assert (seen(processor, encoded(Image.fromarray(np.full((28, 28), value, dtype)), "TIFF")) == 100).all()
+
+
+@pytest.mark.parametrize("exif", [b"Exif\0\0II*\0", b"Exif\0\0garbage12345"])
+def test_a_damaged_tag_does_not_spoil_a_picture(processor, exif):
+    assert np.array_equal(seen(processor, io.BytesIO(encoded(noise(28, 28), exif=exif))), noise(28, 28))
 
 
 def test_a_rotation_tag_is_followed(processor):
@@ -83,7 +91,9 @@ def test_a_rotation_tag_is_followed(processor):
     assert "image 28x56" in processor.decode(processor(messages=asking(data))["input_ids"][0])
 
 
-@pytest.mark.parametrize(("mode", "options"), [("RGBA", {}), ("LA", {}), ("P", {"transparency": 0})])
+@pytest.mark.parametrize(
+    ("mode", "options"), [("RGBA", {}), ("LA", {}), ("P", {"transparency": 0}), ("I;16", {"transparency": 0})]
+)
 def test_transparency_shows_the_chessboard(processor, mode, options):
     board = seen(processor, encoded(Image.new(mode, (28, 28)), **options))[..., 0]
     assert [board[y, x] for y, x in ((0, 0), (7, 7), (0, 8), (8, 0), (8, 8))] == [255, 255, 180, 180, 255]
@@ -148,6 +158,8 @@ source, saved, picture = sys.argv[1:]
 AutoProcessor.from_pretrained(source, trust_remote_code=True).save_pretrained(saved)
 AutoModelForImageTextToText.from_pretrained(source, trust_remote_code=True).save_pretrained(saved)
 generator = pipeline("image-text-to-text", model=saved, trust_remote_code=True, dtype=torch.float32)
+generator.save_pretrained(saved + "-again")
+assert AutoProcessor.from_pretrained(saved + "-again", trust_remote_code=True).image_processor.in_patch_limit == 12
 model, processor = generator.model, generator.processor
 assert processor.image_processor.in_patch_limit == 12 and "kimi_k3" not in sys.modules
 image, text = {"type": "image", "url": picture}, {"type": "text", "text": "Hi"}

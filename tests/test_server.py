@@ -215,6 +215,10 @@ def test_a_failing_request_leaves_the_others_unharmed(client):
         ({"max_tokens": 0}, 400, "max_tokens"),
         ({"store": True}, 400, "store"),
         ({"stop": [""]}, 400, "stop"),
+        ({"stop": ["a"] * 17}, 400, "at most 16"),
+        ({"messages": said("a") * 100_000}, 400, "context holds 2,000"),
+        ({"messages": [{"role": "assistant", "reasoning_content": "a" * 10**7}]}, 400, "has over"),
+        ({"tool_choice": TOOLS[0], "messages": [{"role": "system", "tools": TOOLS}]}, 400, "none in messages"),
         ({"logit_bias": {"99999": 1}}, 400, "0 to 2559"),
         ({"top_logprobs": 1}, 400, "needs logprobs"),
         ({"tool_choice": {"type": "function", "function": {"name": "x"}}, "tools": TOOLS}, 400, "not in tools"),
@@ -245,14 +249,28 @@ def test_bad_bodies_routes_and_callers(client):
     ]
     replies += [post(client, "embeddings", {}), post(client, "models", {})]
     assert [x.status_code for x in replies if x.json()["error"]] == [400] * 5 + [413, 415, 403, 404, 405]
-    assert post(client, "completions", {"prompt": "\ud800 a", "seed": None}).status_code == 200
+    assert (
+        post(client, "completions", {"prompt": "\ud800 a", "seed": None, "stop": "", "max_tokens": 4.0}).status_code
+        == 200
+    )
     assert [model.id for model in client.models.list()] == [client.models.retrieve("demo").id] == ["demo"]
+
+
+def test_choices_share_their_prompt_and_wait_when_memory_runs_short(client, monkeypatch):
+    engine, passes, options = client.engine, [], ENDLESS | {"max_tokens": 9, "n": 3, "temperature": 1, "seed": 0}
+    with engine.model.base_model.layers[0].register_forward_hook(lambda _, x, __: passes.append(x[0].shape[1])):
+        roomy = complete(client, [6] * 100, **options)
+    assert sum(passes) == 100 + 3 * 8
+    monkeypatch.setattr(engine.model.base_model.placement, "holds", lambda lengths: sum(lengths) < 310)
+    assert complete(client, [6] * 100, **options).choices == roomy.choices
 
 
 def test_the_key_and_the_queue():
     with running("--max-batch", 1, "--max-queue", 1, key="secret") as client:
         with pytest.raises(openai.AuthenticationError):
             client.with_options(api_key="wrong").models.list()
+        with pytest.raises(openai.BadRequestError, match="up to 2 choices"):
+            complete(client, "The", n=3)
         go = threading.Event()
         with client.engine.model.lm_head.register_forward_pre_hook(lambda *_: go.wait(60) and None):
             streams = [complete(client, "The", stream=True) for _ in range(2)]

@@ -12,6 +12,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from kimi_k3 import CacheGroup, KimiK3Cache, KimiK3ForCausalLM
+from kimi_k3.fingerprint import identify
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -103,6 +104,18 @@ def test_a_file_gives_the_cold_tokens_to_any_class_and_placement(model, saved, c
         assert torch.equal(greedy(reader, ids, cache=KimiK3Cache.load(saved, reader)), greedy(model, ids))
     with pytest.raises(ValueError, match="other tokens"):
         greedy(model, random_ids(1, 23, seed=5), cache=KimiK3Cache.load(saved, model))
+
+
+def test_the_identity_in_files_of_version_1_does_not_change(model):
+    assert (
+        identify(model, has_images=True)["model"] == "8498b7de8834789be6b041ae80d8aaf8e4a683b1a3744fa949e286424dad5c29"
+    )
+
+
+def test_a_loaded_cache_does_not_depend_on_its_file(model, saved):
+    cache = KimiK3Cache.load(saved, model)
+    saved.write_bytes(bytes(saved.stat().st_size))
+    assert torch.equal(cache.tokens, random_ids(1, 20))
 
 
 def test_a_file_from_another_model_is_refused(saved, checkpoint):

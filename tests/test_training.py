@@ -7,10 +7,11 @@ import torch
 from datasets import Dataset
 from helpers import assert_equal, assert_same_gradients, gradients, load, logits, random_ids, stored
 from peft import LoraConfig, get_peft_model
+from sample_pictures import noise
 from transformers import Trainer, TrainingArguments
 from trl import SFTConfig, SFTTrainer
 
-from kimi_k3 import KimiK3ForCausalLM, QuantileBalancing, TikTokenTokenizer, loss, read_chats
+from kimi_k3 import KimiK3ForCausalLM, KimiK3Processor, QuantileBalancing, TikTokenTokenizer, loss, read_chats
 from kimi_k3.cli.main import main
 from kimi_k3.demo import MODEL
 
@@ -202,3 +203,20 @@ def test_a_bad_line_is_named(tmp_path, line, words):
     (tmp_path / "chats").write_bytes(LINES[0].encode() + b"\n\n" + line)
     with pytest.raises(ValueError, match=f"line 3: .*{words}"):
         read_chats(tmp_path / "chats", TOKENIZER, max_length=400)
+
+
+def test_trl_on_images_has_the_models_own_loss_and_trains_the_tower(sighted, tmp_path):
+    model, processor, picture = load(sighted), KimiK3Processor.from_pretrained(sighted), noise(60, 40)
+    chat = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "What?"}]}]
+    chat += [{"role": "assistant", "content": [{"type": "text", "text": "Noise"}]}]
+    inputs = processor(images=picture, text=processor.apply_chat_template(chat))
+    want = model(**inputs, labels=inputs["input_ids"]).loss.item()
+    settings = SFTConfig(tmp_path, use_cpu=True, bf16=False, max_steps=1, max_length=None, save_strategy="no")
+    settings.gradient_checkpointing_kwargs = {"use_reentrant": True}
+    data, lora = (
+        Dataset.from_list([{"messages": chat, "images": [picture]}]),
+        LoraConfig(target_modules=["wqkv", "q_proj"]),
+    )
+    trainer = SFTTrainer(model, settings, train_dataset=data, processing_class=processor, peft_config=lora)
+    assert trainer.train().training_loss == pytest.approx(want, rel=1e-4)
+    assert all(x.any() for name, x in model.named_parameters() if "lora_B" in name)

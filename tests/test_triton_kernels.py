@@ -167,6 +167,7 @@ def unchecked():
     gpu_checks.fault_of.cache_clear()
     yield
     gpu_checks.fault_of.cache_clear()
+    gpu_checks.CHECKED.has_faults = False
 
 
 def test_every_op_has_samples_to_be_checked_on():
