@@ -228,5 +228,8 @@ class FloatBank:
     def addresses(self) -> array:
         return array("q", [address for weight in self.weights for address in (cpu_address(weight), 0)])
 
+    def matrix(self, index: int) -> Tensor:
+        return self.weights[index]
+
     def __len__(self) -> int:
         return len(self.weights)

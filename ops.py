@@ -137,7 +137,7 @@ class Ops:
         return self._choose(float_linear, x, weight)(x, weight)
 
     def grouped_linear(self, x: Tensor, bank: Any, ids: Tensor, sources: Tensor | None) -> Tensor:
-        """A `FloatBank` is only for a call that `takes_kernel`, and a `DiskBank` for one with gradients enabled."""
+        """A `DiskBank` or a `FetchedBank` is only for a call with gradients enabled."""
         if torch.is_grad_enabled() and not isinstance(bank, FloatBank):
             return ExpertProduct.apply(autocast(x), bank, ids, sources, self)
         return self._choose_product(grouped_linear, x := autocast(x), bank)(x, bank, ids, sources)

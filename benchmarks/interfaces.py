@@ -13,6 +13,7 @@ import shutil
 import statistics
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -125,10 +126,19 @@ def interfaces(folder: Path, client: Any) -> dict[str, Callable[[Case], object]]
     return {"Python": python, "Pipeline": piped, "Command": run_command, "Server": served, "Trainer": train}
 
 
+def seconds(way: Callable[[Case], object], case: Case) -> str:
+    """The median of three runs, or one run that takes long."""
+    start = time.perf_counter()
+    if way(case) is NotImplemented:
+        return ""
+    times = [time.perf_counter() - start]
+    times += [timed(way, case) for _ in range(2 if times[0] < 8 else 0)]
+    return f"{statistics.median(times):.2f}"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--work", type=Path, required=True)
-    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", default="", help="the cases whose names hold this")
     args = parser.parse_args()
     folder = make_checkpoint(args.work / "interfaces", "dev", CHANGES)
@@ -140,10 +150,7 @@ def main() -> None:
         print(f"| Input | Tokens | {' | '.join(ways)} |\n{'|---' * (2 + len(ways))}|")
         for case in (case for case in cases() if args.only in case.name):
             cells = [f"{processor(messages=case.chats, tools=case.tools, padding=True)['attention_mask'].sum():,}"]
-            for way in ways.values():
-                results: list[object] = []
-                times = [timed(lambda *x: x[0].append(x[1](x[2])), results, way, case) for _ in range(args.rounds)]
-                cells.append("" if results[0] is NotImplemented else f"{statistics.median(times):.2f}")
+            cells += [seconds(way, case) for way in ways.values()]
             print(f"| {case.name} | {' | '.join(cells)} |", flush=True)
 
 

@@ -1,6 +1,6 @@
 """Compile each Triton kernel for a GPU that is not there, as the real model calls it: `compile_triton.py 90`.
 
-Prints each one's registers, spilled bytes and shared memory.
+Prints each one's registers, spilled bytes and shared memory. Float32, which only checks use, is built for sm_90 alone.
 """
 
 import re
@@ -85,5 +85,5 @@ if __name__ == "__main__":
     triton.runtime.driver.set_active(SimpleNamespace(**driver))
     triton_launch.run, triton_products.has_large_memory = compile_only, lambda _: target.arch >= 90
     with torch.device("meta"):
-        for dtype in torch.bfloat16, torch.float32:
+        for dtype in [torch.bfloat16] + [torch.float32] * (target.arch == 90):
             call_all(dtype)

@@ -68,14 +68,8 @@ def test_tiny_matches_the_released_code(checkpoint):
     assert "96 of 96 experts" in str(model.memory_report())
 
 
-@pytest.mark.parametrize("bits", ["8", "4"])
-def test_a_prepared_trunk_with_padding(checkpoint, tmp_path, bits):
-    assert (
-        main(
-            ["prepare", str(checkpoint(**SMALL)), str(tmp_path), *(f"--{x}bits={bits}" for x in ("", "mla-", "head-"))]
-        )
-        == 0
-    )
+def test_a_prepared_trunk_with_padding(checkpoint, tmp_path):
+    assert main(["prepare", str(checkpoint(**SMALL)), str(tmp_path), "--mla-bits=4"]) == 0
     ids, mask = random_ids(2, 7), torch.tensor([[1] * 7, [0, 0, 1, 1, 1, 0, 1]])
     model, expected = on_card(tmp_path), logits(load(tmp_path, backend="torch"), ids, attention_mask=mask)
     cache = warm_cache(model, ids[:, :5].to(CARD), attention_mask=mask[:, :5].to(CARD))

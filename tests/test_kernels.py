@@ -84,7 +84,7 @@ def test_grouped_linear(seed, dtype):
     ids = torch.tensor(sizes.sample(range(9), 7)).repeat_interleave(counts)
     x, sources = torch.randn(len(ids), shape[1]).to(dtype), torch.randint(len(ids), ids.shape) if seed % 2 else None
     bank = MatrixBank.of(matrices) if form is MXFP4 else FloatBank(matrices)
-    exact = reference.grouped_linear(x.float(), values, ids, sources)
+    exact = reference.grouped_linear(x.float(), FloatBank(values), ids, sources)
     assert_rounded(kernels.grouped_linear(x, bank, ids, sources), exact, dtype)
 
 
@@ -282,6 +282,7 @@ BACKWARD_TESTS = __file__.replace("test_kernels", "test_backward_kernels") + "::
 # The tests of the kernels that are written in vector primitives. The others are plain loops.
 VECTOR_TESTS = [
     "-q",
+    "-n0",
     "-p",
     "no:cacheprovider",
     __file__,
