@@ -31,6 +31,7 @@ class Exchange:
         ends = tokenizer.reply_end_ids
         self.prompt_tokens = sum(len(prompt.ids) for prompt in prompts[:: request.n])
         self.jobs, self.replies = list[Job](), list[Reply]()
+        self.collected: list[list[Piece]] = [[] for _ in prompts]
         for index, prompt in enumerate(prompts):
             sampler = prompter.sampler(request, index % request.n)
             common = (
@@ -52,6 +53,10 @@ class Exchange:
             self.jobs.append(Job(list(prompt.ids), sampler, reply, prompt.images, leader))
 
     def send(self, event: Piece | ApiError) -> None:
+        if isinstance(event, dict) and not self.request.stream:
+            self.collected[event["index"]].append(event)
+            if event["finish_reason"] is None:  # waking the event loop would take the interpreter from the engine
+                return
         self.loop.call_soon_threadsafe(self.events.put_nowait, event)
 
     async def pieces(self) -> AsyncIterator[Piece | None]:
@@ -80,11 +85,9 @@ class Exchange:
         }
 
     async def whole(self) -> dict[str, Any]:
-        by_choice: list[list[Piece]] = [[] for _ in self.jobs]
-        async for piece in self.pieces():
-            if piece is not None:
-                by_choice[piece["index"]].append(piece)
-        choices = [whole(pieces, self.replies[0].has_logprobs) for pieces in by_choice]
+        async for _ in self.pieces():
+            pass
+        choices = [whole(pieces, self.replies[0].has_logprobs) for pieces in self.collected]
         kind = "chat.completion" if self.is_chat else "text_completion"
         return self.head | {"object": kind, "choices": choices, "usage": self.usage()}
 

@@ -19,6 +19,10 @@ class Choice(NamedTuple):
     best: tuple[tuple[int, float], ...] = ()
 
 
+def as_tensors(by_token: Mapping[int, float]) -> tuple[Tensor, Tensor]:
+    return torch.tensor(list(by_token), dtype=torch.long), torch.tensor(list(by_token.values()), dtype=torch.float32)
+
+
 @dataclass
 class Sampler:
     """With its own generator, so that a seed gives the same reply whatever else runs."""
@@ -35,7 +39,7 @@ class Sampler:
 
     def __post_init__(self) -> None:
         self.counts: Counter[int] = Counter()
-        self.generator = torch.Generator()
+        self.biases, self.generator = as_tensors(self.bias), torch.Generator()
         self.generator.seed() if self.seed is None else self.generator.manual_seed(self.seed % 2**64)
 
     def choose(self, logits: Tensor) -> Choice:
@@ -43,11 +47,10 @@ class Sampler:
         logits = logits[: self.words]
         if not logits.max().isfinite():
             raise FloatingPointError("The model's logits are not finite")
-        changes, scores = dict(self.bias), logits
-        for token, count in self.counts.items() if self.frequency_penalty or self.presence_penalty else ():
-            changes[token] = changes.get(token, 0) - self.presence_penalty - self.frequency_penalty * count
-        if changes:
-            scores = logits.index_add(0, torch.tensor([*changes]), torch.tensor([*changes.values()]).float())
+        scores = logits.index_add(0, *self.biases) if self.bias else logits
+        if self.counts and (self.frequency_penalty or self.presence_penalty):
+            tokens, counts = as_tensors(self.counts)
+            scores = scores.index_add(0, tokens, -self.presence_penalty - self.frequency_penalty * counts)
         token = self.draw(scores) if self.temperature > 1e-6 else int(scores.argmax())
         self.counts[token] += 1
         if self.logprobs is None:
