@@ -113,10 +113,8 @@ class GpuExperts:
 
     def plan(self, ids: Tensor, tokens: int, may_compute: bool) -> Errands:
         """For the sorted choices, on the host."""
-        rows, card = (
-            dict(zip(*(x.tolist() for x in ids.unique_consecutive(return_counts=True)), strict=True)),
-            self.card,
-        )
+        rows = dict(zip(*(x.tolist() for x in ids.unique_consecutive(return_counts=True)), strict=True))
+        card = self.card
         self.planner.observe(rows, tokens)
         errands = self.planner.plan(rows, card.speeds if may_compute else None)
         card.needed, card.found = card.needed + len(rows), card.found + len(errands.present)

@@ -28,7 +28,7 @@ def free_on(device: torch.device) -> int:
 
 
 def least_work(model: Any) -> int:
-    """A chunk of a prompt, and a wave of its experts' rows."""
+    """Of a prompt's chunk, and of a wave of its experts' rows."""
     config = model.config.get_text_config()
     wave = min(
         WAVE_VALUES,

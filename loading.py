@@ -86,11 +86,9 @@ def open_checkpoint(
     request.check([name for name, _ in model.named_modules()] + list(claims.tensors))
     request = replace(request, devices=choose_devices(model, claims, request, device_map))
     plan, work = plan_model(model, claims, stored, dtype, request)
-    weights, files, shards = (
-        Weights(Placement(mappings, plan, work), request.devices),
-        ReadOnlyFiles(mappings),
-        Shards(mappings),
-    )
+    weights = Weights(Placement(mappings, plan, work), request.devices)
+    files = ReadOnlyFiles(mappings)
+    shards = Shards(mappings)
     for experts, banks in claims.experts.items():
         weights.experts[experts] = {name: map_bank(experts.shapes[name], x, files) for name, x in banks.items()}
     for linear, parts in claims.projections.items():

@@ -28,11 +28,9 @@ class Router(OpsModule):
     def __init__(self, config: KimiK3TextConfig) -> None:
         super().__init__()
         experts = config.num_experts or 0
-        self.top_k, self.groups, self.kept_groups = (
-            config.num_experts_per_token,
-            config.num_expert_group,
-            config.topk_group,
-        )
+        self.top_k = config.num_experts_per_token
+        self.groups = config.num_expert_group
+        self.kept_groups = config.topk_group
         self.softmax = config.moe_router_activation_func == "softmax"
         self.renormalize, self.scale = config.moe_renormalize and self.top_k > 1, config.routed_scaling_factor
         self.weight = nn.Parameter(torch.empty(experts, config.hidden_size))

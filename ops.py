@@ -181,9 +181,8 @@ class Ops:
         return self._choose(route, logits, bias)(logits, bias, rule)
 
     def sort_choices(self, chosen: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
-        return (cpu_kernels().sort_choices if chosen.is_cpu and self.has_kernels_for() else sort_choices)(
-            chosen, experts
-        )
+        on_kernel = chosen.is_cpu and self.has_kernels_for()
+        return (cpu_kernels().sort_choices if on_kernel else sort_choices)(chosen, experts)
 
     def add_choices(self, total: Tensor, outputs: Tensor, weights: Tensor, order: Tensor) -> Tensor:
         return self._choose_trainable(add_choices, total, outputs, weights)(total, outputs, weights, order)

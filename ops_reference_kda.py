@@ -64,10 +64,8 @@ def delta_gates(
 ) -> tuple[Tensor, Tensor]:
     """Each channel's decay and each head's step size, set to skip padding and to forget at each start."""
     z, rate = (z.float() + dt_bias.float()).unflatten(-1, (len(A_log), -1)), A_log.float().exp().unsqueeze(-1)
-    decay, beta = (
-        (-rate * F.softplus(z) if bound is None else bound * torch.sigmoid(rate * z)).exp(),
-        b.float().sigmoid(),
-    )
+    decay = (-rate * F.softplus(z) if bound is None else bound * torch.sigmoid(rate * z)).exp()
+    beta = b.float().sigmoid()
     if real is not None:
         decay, beta = decay.where(real[..., None, None], 1.0), beta.where(real[..., None], 0.0)
     return decay if starts is None else decay.masked_fill(starts[..., None, None], 0.0), beta

@@ -101,9 +101,8 @@ class Replayer:
         """`function(x)` on the CPU, which takes equally many tokens for each of the caches."""
         caches = members(cache)
         tokens, layers = x.shape[1] // len(caches), [layer for own in caches for layer in own.layers]
-        variables = [tensor for layer in layers for tensor in layer.make_room(tokens)] + (
-            [] if real is None else [real]
-        )
+        variables = [tensor for layer in layers for tensor in layer.make_room(tokens)]
+        variables += [] if real is None else [real]
         key = (x.shape, x.dtype, real is None, len(variables), torch.get_num_threads(), *(x.layout() for x in layers))
         if key not in self.tapes:
             self.seen.append(hash(key))

@@ -29,10 +29,8 @@ short_conv, delta_gates, delta_rule = cpu_kda.short_conv, cpu_kda.delta_gates, c
 write_last, fold_query, unfold_values = cpu_latents.write_last, cpu_latents.fold_query, cpu_latents.unfold_values
 attention, join_tokens, Tape = cpu_attention.attention, cpu_latents.join_tokens, cpu_tape.Tape
 
-transposed_linear, transposed_grouped_linear = (
-    cpu_transposed.transposed_linear,
-    cpu_transposed.transposed_grouped_linear,
-)
+transposed_linear = cpu_transposed.transposed_linear
+transposed_grouped_linear = cpu_transposed.transposed_grouped_linear
 short_conv_backward, delta_rule_backward = cpu_kda_backward.short_conv_backward, cpu_kda_backward.delta_rule_backward
 rms_norm_backward, add_choices_backward = cpu_rows_backward.rms_norm_backward, cpu_rows_backward.add_choices_backward
 gated_activation_backward = cpu_rows_backward.gated_activation_backward

@@ -121,10 +121,8 @@ def multiply(
     is_transposed: bool = False,
     dtype: torch.dtype | None = None,
 ) -> Tensor:
-    parts, call = (
-        [part for stack in stacks for part in stack[1:]],
-        traced_product if torch.compiler.is_compiling() else launch_product,
-    )
+    parts = [part for stack in stacks for part in stack[1:]]
+    call = traced_product if torch.compiler.is_compiling() else launch_product
     out = call(
         x.reshape(-1, x.shape[-1]), stacks[0].kind, parts, ids, sources, *limits, is_transposed, dtype or x.dtype
     )

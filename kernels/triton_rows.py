@@ -159,11 +159,9 @@ def gather(
     total: tl.tensor, outputs: tl.tensor, weights: tl.tensor, rows: tl.tensor, width: int, top_k: int,
     CHOICES: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    token, columns, ranks = (
-        tl.program_id(0).to(tl.int64),
-        tl.program_id(1) * BLOCK + tl.arange(0, BLOCK),
-        tl.arange(0, CHOICES),
-    )
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    ranks = tl.arange(0, CHOICES)
     own = tl.load(rows + token * top_k + ranks, ranks < top_k, -1)
     shares = tl.load(weights + token * top_k + ranks, own >= 0, 0).to(tl.float32)
     values = tl.load(outputs + own[:, None] * width + columns, (own >= 0)[:, None] & (columns < width), 0)

@@ -51,13 +51,11 @@ class Engine:
     """Any thread may `submit`, and one calls `run`."""
 
     def __init__(self, model: Any, prefixes: PrefixStore, max_batch: int, max_queue: int, chunk: int) -> None:
-        self.model, self.prefixes, self.max_batch, self.max_queue, self.chunk = (
-            model,
-            prefixes,
-            max_batch,
-            max_queue,
-            chunk,
-        )
+        self.model = model
+        self.prefixes = prefixes
+        self.max_batch = max_batch
+        self.max_queue = max_queue
+        self.chunk = chunk
         self.waiting: deque[Job] = deque()
         self.running: list[Job] = []
         self.changed, self.is_stopped = threading.Condition(), False

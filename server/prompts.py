@@ -49,10 +49,8 @@ class Prompter:
 
     def check_roughly(self, body: Any) -> None:
         """Refuse a chat that is far too long before any of it is checked or encoded."""
-        pending, tokens = (
-            [body.get(key) for key in ("messages", "tools", "response_format")] if isinstance(body, dict) else [],
-            0,
-        )
+        pending = [body.get(key) for key in ("messages", "tools", "response_format")] if isinstance(body, dict) else []
+        tokens = 0
         while pending:
             if isinstance(value := pending.pop(), dict):
                 tokens += len(value) + 16 * ("role" in value)

@@ -136,11 +136,9 @@ def test_dropping_a_model_frees_its_slots_at_once(quick, checkpoint):
 
 
 def test_float_experts_and_groups_of_caches(quick, checkpoint):
-    model, plain, ids = (
-        on_card(checkpoint("tiny-float")),
-        load(checkpoint("tiny-float"), backend="torch"),
-        random_ids(2, 5),
-    )
+    model = on_card(checkpoint("tiny-float"))
+    plain = load(checkpoint("tiny-float"), backend="torch")
+    ids = random_ids(2, 5)
     assert torch.equal(greedy(model, ids.to(CARD)).cpu(), greedy(plain, ids))
     group = CacheGroup([warm_cache(model, row[None, :4].to(CARD)) for row in ids], [1, 1])
     assert_equal(logits(model, ids[None, :, 4].to(CARD), cache=group)[0], logits(plain, ids)[:, 4])
@@ -199,10 +197,8 @@ def test_layers_are_spread_by_their_stored_bytes(checkpoint):
     folder, cards = checkpoint("tiny-packed"), [torch.device("cuda", index) for index in range(2)]
     with torch.device("meta"):
         model = type(loaded := load(folder, device_map="cpu"))(loaded.config)
-    claims, work = (
-        match(model, read_headers([str(folder / "model.safetensors")]), torch.float32),
-        gpu_placement.least_work(model),
-    )
+    claims = match(model, read_headers([str(folder / "model.safetensors")]), torch.float32)
+    work = gpu_placement.least_work(model)
     for room, places in (10**9, cards[:1]), (2 * 10**6, cards), (600_000, [*cards, torch.device("cpu")]):
         devices = gpu_placement.automatic_devices(model, claims, dict.fromkeys(cards, work + room))
         assert list(dict.fromkeys(devices.values())) == places
@@ -223,11 +219,9 @@ def test_a_map_must_keep_a_layer_together(plain):
 @pytest.mark.parametrize("slots", [12, 4])
 @pytest.mark.parametrize("options", [{}, {"cache_implementation": "static"}, {"num_beams": 2}], ids=str)
 def test_graphs_give_the_tokens_of_the_cpu(checkpoint, plain, slots, options):
-    model, ids, mask = (
-        on_card(checkpoint(**SMALL)),
-        random_ids(2, 9),
-        (torch.arange(9) >= torch.tensor([[0], [4]])).long(),
-    )
+    model = on_card(checkpoint(**SMALL))
+    ids = random_ids(2, 9)
+    mask = (torch.arange(9) >= torch.tensor([[0], [4]])).long()
     with_slots(model, slots)
     for rows in 1, 2, 2:
         found = greedy(model, ids[:rows].to(CARD), 20, attention_mask=mask[:rows].to(CARD), **options)

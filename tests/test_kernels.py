@@ -199,11 +199,9 @@ def test_elementwise_ops(dtype):
 @pytest.mark.parametrize("shape", [(1, 1), (2, 3, 77), (90, 1031)])
 def test_norm_and_residual_mixing(shape, dtype):
     candidates = [(scale * torch.randn(shape)).to(dtype) for scale in (1, 300, 0.01)]
-    wide, weight, query = (
-        [x.float() for x in candidates],
-        torch.randn(shape[-1]).to(dtype),
-        torch.randn(1, shape[-1]) / 20,
-    )
+    wide = [x.float() for x in candidates]
+    weight = torch.randn(shape[-1]).to(dtype)
+    query = torch.randn(1, shape[-1]) / 20
     assert_rounded(kernels.rms_norm(candidates[2], weight, 1e-5), reference.rms_norm(wide[2], weight, 1e-5), dtype)
     exact = reference.mix_residuals(wide, weight, query, 1e-5)
     assert_rounded(kernels.mix_residuals(candidates, weight, query, 1e-5), exact, dtype)

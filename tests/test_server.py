@@ -104,10 +104,8 @@ def test_streamed_and_whole_replies_are_the_same(client, seed):
         "frequency_penalty": 2,
     }
     options |= {"reasoning_effort": "none" if seed % 2 else "max", "logprobs": True, "top_logprobs": 2}
-    whole, parts = (
-        chat(client, said("Hi"), **options).choices[0],
-        list(chat(client, said("Hi"), stream=True, **options)),
-    )
+    whole = chat(client, said("Hi"), **options).choices[0]
+    parts = list(chat(client, said("Hi"), stream=True, **options))
     channel = "content" if seed % 2 else "reasoning_content"
     text = "".join(getattr(part.choices[0].delta, channel, None) or "" for part in parts)
     assert text == getattr(whole.message, channel) and "é" in text
@@ -285,10 +283,8 @@ def test_images_come_only_as_data(sighted, tmp_path):
     def asking(url):
         return said([{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "What?"}])
 
-    processor, pictures = (
-        KimiK3Processor.from_pretrained(sighted),
-        [noise(70, 90), noise(70, 90, seed=1), noise(70, 90)],
-    )
+    processor = KimiK3Processor.from_pretrained(sighted)
+    pictures = [noise(70, 90), noise(70, 90, seed=1), noise(70, 90)]
     with running("--model", sighted, "--prompt-chunk", 7) as client:
 
         def ask(url):

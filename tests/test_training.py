@@ -213,10 +213,8 @@ def test_trl_on_images_has_the_models_own_loss_and_trains_the_tower(sighted, tmp
     want = model(**inputs, labels=inputs["input_ids"]).loss.item()
     settings = SFTConfig(tmp_path, use_cpu=True, bf16=False, max_steps=1, max_length=None, save_strategy="no")
     settings.gradient_checkpointing_kwargs = {"use_reentrant": True}
-    data, lora = (
-        Dataset.from_list([{"messages": chat, "images": [picture]}]),
-        LoraConfig(target_modules=["wqkv", "q_proj"]),
-    )
+    data = Dataset.from_list([{"messages": chat, "images": [picture]}])
+    lora = LoraConfig(target_modules=["wqkv", "q_proj"])
     trainer = SFTTrainer(model, settings, train_dataset=data, processing_class=processor, peft_config=lora)
     assert trainer.train().training_loss == pytest.approx(want, rel=1e-4)
     assert all(x.any() for name, x in model.named_parameters() if "lora_B" in name)

@@ -91,10 +91,8 @@ def test_a_slot_beyond_four_gigabytes():
 @each_dtype
 def test_real_rows_decode_exactly(reference, dtype):
     real = load_file(reference / "mxfp4_real_rows.safetensors")
-    matrix, wanted = (
-        PackedMatrix(MXFP4, real["weight_packed"], real["weight_scale"]).to(CARD),
-        real["expected"].to(CARD, dtype),
-    )
+    matrix = PackedMatrix(MXFP4, real["weight_packed"], real["weight_scale"]).to(CARD)
+    wanted = real["expected"].to(CARD, dtype)
     columns = torch.arange(0, wanted.shape[1], 61)
     assert torch.equal(
         triton_kernels().linear(torch.eye(wanted.shape[1])[columns].to(CARD, dtype), matrix), wanted.T[columns]
