@@ -132,7 +132,8 @@ class Engine:
             self.is_in_pass = True
             logits = self.forward(counts)
         except Exception as error:
-            return self.recover(list(counts), error)
+            # A signal that lands in a library may come out as any error.
+            return None if self.is_stopped else self.recover(list(counts), error)
         finally:
             self.is_in_pass = False
         for job in counts:
