@@ -75,7 +75,7 @@ class Journal:
 
 
 class SharedOperations:
-    """What both kinds of layer share: batch operations, from one method that maps their tensors."""
+    """What the cache and the replay ask of both kinds of layer."""
 
     is_changing = False  # from before a kernel writes to a state until its tokens are counted
     length: int

@@ -53,9 +53,8 @@ def adapters_of(module: Any) -> list[tuple[str, object]]:
     if not hasattr(type(module), "disable_adapters") or not hasattr(module, "_disable_adapters"):
         return []
     chosen = [getattr(hook, "keywords", {}).get("adapter_names") for hook in module._forward_pre_hooks.values()]
-    if names := next(filter(None, chosen), None):  # for one call
-        return [(name, getattr(module, "scaling", {}).get(name)) for name in dict.fromkeys(names)]
-    names = [] if module.disable_adapters or getattr(module, "merged", False) else module.active_adapters
+    active = [] if module.disable_adapters or getattr(module, "merged", False) else module.active_adapters
+    names = dict.fromkeys(next(filter(None, chosen), active))  # a call's own adapter_names come first
     return [(name, getattr(module, "scaling", {}).get(name)) for name in names]
 
 

@@ -122,7 +122,6 @@ class KimiK3GenerationMixin(GenerationMixin):
         if cache is None:
             return super()._prefill(input_ids, generation_config, model_kwargs, **kwargs)
         unseen = self._open_prompt(input_ids, generation_config, model_kwargs)
-        cache.stop_recording()
         is_short = generation_config.is_assistant and len(unseen) <= LONGEST_RECORDED_PROMPT
         if is_short and ((mask := model_kwargs.get("attention_mask")) is None or mask[:, -len(unseen) :].all()):
             cache.activate_past_recording()
@@ -148,7 +147,6 @@ class KimiK3GenerationMixin(GenerationMixin):
             )
         given = {key: kwargs[key] for key in (CACHE_KEY, "attention_mask", "position_ids") if key in kwargs}
         unseen = self._open_prompt(input_ids, generation_config, given)
-        cache.stop_recording()
         if len(unseen) > 1 and not is_recorded(generation_config):
             self._feed(input_ids, unseen[:-1], generation_config, given | {"logits_to_keep": 1})
             unseen = unseen[-1:]
@@ -192,6 +190,7 @@ class KimiK3GenerationMixin(GenerationMixin):
         if (config.num_beams or 1) == 1:  # each step of a search copies all that is reserved
             reply = config.max_length - input_ids.shape[1]
             cache.reserve(reply if config.cache_implementation == "static" else min(reply, LONGEST_RESERVE))
+        cache.stop_recording()
         return range(length - new, length)
 
     def _feed(self, input_ids: Tensor, unseen: range, config: GenerationConfig, model_kwargs: dict[str, Any]) -> Any:

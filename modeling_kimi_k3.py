@@ -72,9 +72,10 @@ class KimiK3Model(KimiK3PreTrainedModel):
         if self.is_closed:
             raise ValueError("This model is closed. Load it again with from_pretrained")
         self.placement.check_files()
+        images = None
         if pixel_values is not None:
-            inputs = PromptImages(self, input_ids, attention_mask, pixel_values, grid_thws).inputs(input_ids)
-            running, tokens = inputs["inputs_embeds"], inputs["tokens"]
+            images = PromptImages(self, input_ids, attention_mask, pixel_values, grid_thws)
+            running = images.embed(input_ids)
         else:
             running = with_idle_tower(self, self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds)
         cache = past_key_values if cache is None else cache
@@ -96,9 +97,11 @@ class KimiK3Model(KimiK3PreTrainedModel):
         else:
             output = replay(self, running, step)
         if step.cache is not None and not torch.compiler.is_compiling():
-            tokens = input_ids if tokens is None else tokens
-            unknown = torch.full(running.shape[:2], UNKNOWN, device=running.device) if tokens is None else tokens
-            step.cache.note(unknown.long(), step.sequences.real)
+            if input_ids is not None:
+                tokens = input_ids if images is None else images.tokens(input_ids)
+            elif tokens is None:
+                tokens = torch.full(running.shape[:2], UNKNOWN, device=running.device)
+            step.cache.note(tokens.long(), step.sequences.real)
         recorded = {name: tuple(kept) for name, kept in records.items()}
         return MoeModelOutputWithPast(last_hidden_state=output, **{CACHE_KEY: step.cache}, **recorded)
 

@@ -116,22 +116,26 @@ class PromptImages:
         rows = self.rows[:, start : start + ids.shape[1]]
         return F.pad(rows, (0, ids.shape[1] - rows.shape[1]), value=-1).repeat_interleave(len(ids) // len(rows), dim=0)
 
-    def tokens(self, ids: Tensor, start: int = 0) -> Tensor:
+    def tokens(self, ids: Any, start: int = 0) -> Tensor:
         rows = self.rows_for(ids, start)
         return torch.where((rows >= 0).to(ids.device), self.marks[rows].to(ids.device), ids)
 
-    def inputs(self, ids: Any, start: int = 0) -> dict[str, Any]:
+    def inputs(self, ids: Tensor, start: int) -> dict[str, Any]:
         """The forward pass's arguments for `ids`, which are the prompt's from this position on."""
-        if start >= self.rows.shape[1] or not (places := (rows := self.rows_for(ids, start)) >= 0).any():
+        if start >= self.rows.shape[1]:
             return {"input_ids": ids}
+        return {"input_ids": None, "inputs_embeds": self.embed(ids, start), "tokens": self.tokens(ids, start)}
+
+    def embed(self, ids: Any, start: int = 0) -> Tensor:
+        embeds, rows = self.model.get_input_embeddings()(ids), self.rows_for(ids, start)
+        if not (places := rows >= 0).any():
+            return embeds
         rows = rows[places]
         needed = (torch.bucketize(rows, torch.tensor(self.starts, device="cpu"), right=True) - 1).unique().tolist()
         self.fill([image for image in needed if image not in self.features])
         held = torch.cat([torch.arange(*self.starts[image : image + 2], device="cpu") for image in needed])
         features = torch.cat([self.features[image] for image in needed])[torch.searchsorted(held, rows)]
-        embeds = self.model.get_input_embeddings()(ids)
-        embeds = embeds.index_put((places.to(embeds.device),), features.to(embeds))
-        return {"input_ids": None, "inputs_embeds": embeds, "tokens": self.tokens(ids, start)}
+        return embeds.index_put((places.to(embeds.device),), features.to(embeds))
 
     def fill(self, images: list[int]) -> None:
         """A few at a time, which bounds the memory. Sharded training needs each rank to run the tower just once."""

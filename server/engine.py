@@ -195,9 +195,8 @@ class Engine:
         return iter(self.model(**inputs).logits[0].to("cpu", torch.float32))
 
     def embed(self, job: Job, ids: Tensor, start: int) -> tuple[Tensor, Tensor]:
-        inputs = job.images.inputs(ids, start) if job.images else {}
-        if "inputs_embeds" in inputs:
-            return inputs["inputs_embeds"], inputs["tokens"]
+        if job.images is not None:
+            return job.images.embed(ids, start), job.images.tokens(ids, start)
         return self.model.get_input_embeddings()(ids), ids
 
     def advance(self, job: Job, logits: Tensor | None) -> None:
