@@ -4,16 +4,16 @@ from importlib import import_module
 from typing import Any
 
 _HOMES = {
-    "CacheGroup": "cache",
-    "KimiK3Cache": "cache",
+    "CacheGroup": "cache.model_cache",
+    "KimiK3Cache": "cache.model_cache",
     "KimiK3Config": "configuration_kimi_k3",
     "KimiK3TextConfig": "configuration_kimi_k3",
     "KimiK3ForCausalLM": "modeling_kimi_k3",
     "KimiK3ForConditionalGeneration": "modeling_kimi_k3",
     "KimiK3Model": "modeling_kimi_k3",
     "KimiK3Processor": "processing_kimi_k3",
-    "QuantileBalancing": "balancing",
-    "read_chats": "chat_data",
+    "QuantileBalancing": "training.balancing",
+    "read_chats": "training.chat_data",
     "TikTokenTokenizer": "tokenization_kimi",
 }
 __all__ = list(_HOMES)

@@ -9,7 +9,7 @@ from transformers import PreTrainedConfig
 
 KDA, MLA = "linear_attention", "full_attention"
 NESTED_TEXT_TYPE = "kimi_linear"
-MERGE = 2  # a square of patches with this side becomes one token
+MERGE_SIZE = 2  # a square of patches with this side becomes one token
 RELEASED_VOCAB_SIZE = 163840
 RELEASED_TOKEN_IDS = {"bos_token_id": 163584, "eos_token_id": 163586, "pad_token_id": 163839}
 # The 0.40B checkpoints carry these, which are '"', "#" and "!" in the released vocabulary.

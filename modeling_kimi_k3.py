@@ -1,7 +1,7 @@
-"""Kimi-K3 as transformers models."""
+"""Kimi-K3 as transformers models. `network/` has the layers, and docs/architecture.md follows a token through them."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -9,23 +9,20 @@ from transformers.cache_utils import Cache
 from transformers.modeling_outputs import MoeCausalLMOutputWithPast, MoeModelOutputWithPast
 from transformers.utils import can_return_tuple
 
-from .budget import AMPLE_CHUNK
+from .cache.snapshots import UNKNOWN
 from .configuration_kimi_k3 import KimiK3Config, KimiK3TextConfig
-from .decoder_layer import KimiK3DecoderLayer, last_positions
-from .generation import CACHE_KEY, KimiK3GenerationMixin
-from .gpu_placement import Cards
-from .layers import RMSNorm, attend_to_residuals, is_hooked, projection, residual_scorer
-from .loss import chunked_loss, is_long, lazy_logits
-from .matching import VISION
-from .placement import Placement, in_one_turn
+from .inference.generation import KimiK3GenerationMixin
+from .inference.passes import OPTIONAL_OUTPUTS, OutputCollector, is_last_layer_watched, prepare_pass
+from .inference.prompt_images import PromptImages, VisionModules, encode_images, read_grids, with_idle_tower
+from .inference.runtime import Runtime, in_one_read_scope
+from .internals.transformers import CACHE_KEY
+from .network.decoder_layer import KimiK3DecoderLayer, last_positions
+from .network.layers import RMSNorm, mix_residuals, residual_scorer
+from .network.linear import projection
+from .network.sequences import PassContext
+from .network.vision import Projector, VisionSizes, VisionTower
 from .pretrained import KimiK3PreTrainedModel
-from .prompt_images import PromptImages, Sight, encode, read_grids, with_idle_tower
-from .replay import Replayer, is_decoding, replay
-from .snapshots import UNKNOWN
-from .steps import Step, plan_step
-from .vision import Projector, VisionSizes, VisionTower
-
-RECORDS = ("hidden_states", "attentions", "router_logits")
+from .training.loss import chunked_loss, lazy_logits, should_chunk_loss
 
 
 class KimiK3Model(KimiK3PreTrainedModel):
@@ -40,13 +37,13 @@ class KimiK3Model(KimiK3PreTrainedModel):
         self.layers = nn.ModuleList(KimiK3DecoderLayer(config, index) for index in range(config.num_hidden_layers))
         self.output_attn_res_norm, self.output_attn_res_proj = residual_scorer(config)
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.replayer, self.placement, self.cards = Replayer(), Placement(), Cards()
-        self.sight = Sight()
+        self.vision_modules = VisionModules()
+        self.runtime = Runtime()
         self.gradient_checkpointing = False
         self.post_init()
 
     @can_return_tuple
-    @in_one_turn
+    @in_one_read_scope
     def forward(
         self,
         input_ids: Tensor | None = None,
@@ -62,86 +59,89 @@ class KimiK3Model(KimiK3PreTrainedModel):
         grid_thws: Tensor | None = None,
         **kwargs: Any,
     ) -> MoeModelOutputWithPast:
-        """`position_ids` only mark packed sequences, by starting again at 0. `cache` means `past_key_values`.
+        """Map `input_ids [batch, tokens]` or `inputs_embeds` to `last_hidden_state [batch, tokens, hidden]`.
 
-        With `positions_needed`, `last_hidden_state` may hold only that many last positions. `tokens` are what a
-        cache notes for `inputs_embeds`.
+        Args:
+            position_ids: They only show where packed sequences begin, by starting again at 0.
+            cache: This is the name that newer versions of transformers give to `past_key_values`.
+            positions_needed: If it is not 0, `last_hidden_state` may hold only that many last positions.
+            tokens: The ids that a cache should remember for `inputs_embeds`.
         """
         if (input_ids is None) == (inputs_embeds is None):
             raise ValueError("Pass either input_ids or inputs_embeds")
-        if self.is_closed:
-            raise ValueError("This model is closed. Load it again with from_pretrained")
-        self.placement.check_files()
+        self.runtime.check_weights()
         images = None
         if pixel_values is not None:
             images = PromptImages(self, input_ids, attention_mask, pixel_values, grid_thws)
-            running = images.embed(input_ids)
+            assert input_ids is not None
+            hidden_states = images.embed(input_ids)
         else:
-            running = with_idle_tower(self, self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds)
+            hidden_states = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
+            hidden_states = with_idle_tower(self, hidden_states)
+
         cache = past_key_values if cache is None else cache
-        boundaries = kwargs.get("cu_seq_lens_q")
-        step = plan_step(self, running, attention_mask, position_ids, boundaries, cache, use_cache, positions_needed)
-        asked = {name: kwargs.get(f"output_{name}") for name in RECORDS}
-        records: dict[str, list[Tensor]] = {
-            name: []
-            for name, flag in asked.items()
-            if (getattr(self.config, f"output_{name}") if flag is None else flag)
-        }
-        # Nothing reads the last layer's other positions, unless the caller records them or has hooks there.
-        spare = 0 < positions_needed < running.shape[1] and not records
-        spare = spare and not (
-            is_hooked(self) or is_hooked(self.norm) or any(map(is_hooked, self.layers[-1].modules()))
+        cu_seq_lens = kwargs.get("cu_seq_lens_q")
+        context = prepare_pass(
+            self, hidden_states, attention_mask, position_ids, cu_seq_lens, cache, use_cache, positions_needed
         )
-        if records or spare or not is_decoding(self, running, step):
-            output = self.run_layers(running, step, records, positions_needed if spare else 0)
+        collector = OutputCollector(self.config, kwargs)
+        if collector.outputs:
+            output = self.run_layers(hidden_states, context, collector)
+        elif 0 < positions_needed < hidden_states.shape[1] and not is_last_layer_watched(self):
+            output = self.run_layers(hidden_states, context, num_kept=positions_needed)
         else:
-            output = replay(self, running, step)
-        if step.cache is not None and not torch.compiler.is_compiling():
+            output = self.runtime.run_layers(self, hidden_states, context)
+
+        if context.cache is not None and not torch.compiler.is_compiling():
             if input_ids is not None:
                 tokens = input_ids if images is None else images.tokens(input_ids)
             elif tokens is None:
-                tokens = torch.full(running.shape[:2], UNKNOWN, device=running.device)
-            step.cache.note(tokens.long(), step.sequences.real)
-        recorded = {name: tuple(kept) for name, kept in records.items()}
-        return MoeModelOutputWithPast(last_hidden_state=output, **{CACHE_KEY: step.cache}, **recorded)
+                tokens = torch.full(hidden_states.shape[:2], UNKNOWN, device=hidden_states.device)
+            context.cache.append_tokens(tokens.long(), context.sequences.token_mask)
+        return MoeModelOutputWithPast(last_hidden_state=output, **{CACHE_KEY: context.cache}, **collector.as_tuples())
 
-    def run_layers(self, running: Tensor, step: Step, records: dict[str, list[Tensor]], keep: int) -> Tensor:
-        def record(**values: Tensor | None) -> None:
-            for name, kept in records.items():
-                if (value := values.get(name)) is not None:
-                    kept.append(value)
+    def run_layers(
+        self, hidden_states: Tensor, context: PassContext, collector: OutputCollector | None = None, num_kept: int = 0
+    ) -> Tensor:
+        """Take the embeddings through every layer and the final norm.
 
-        blocks: list[Tensor] = []
-        last, plan = self.layers[-1], step
-        for layer in self.layers:
-            if self.cards.is_spread:
-                device: Any = layer.device
-                sequences = plan.sequences.to(device, self.ops.is_on_card(device))
-                step, (running, *blocks) = Step(sequences, plan.cache), (x.to(device) for x in (running, *blocks))
-            before = running
-            running, weights, router_logits = layer(before, *blocks, step=step, keep=keep if layer is last else 0)
+        With `num_kept`, the last layer computes only that many last positions, since nothing reads the others.
+        """
+        residual_blocks: list[Tensor] = []
+        layers = cast("Sequence[KimiK3DecoderLayer]", self.layers)
+        last_layer = layers[-1]
+        for layer in layers:
+            layer_context = context
+            if self.runtime.spans_devices:
+                hidden_states = hidden_states.to(layer.device)
+                residual_blocks = [block.to(layer.device) for block in residual_blocks]
+                layer_context = context.to(layer.device, self.ops.is_gpu(layer.device))
+
+            layer_input = hidden_states
+            hidden_states, attention_weights, router_logits = layer(
+                layer_input, *residual_blocks, context=layer_context, num_kept=num_kept if layer is last_layer else 0
+            )
             if layer.opens_block:
-                blocks.append(before)
-            record(hidden_states=before, attentions=weights, router_logits=router_logits)
-        candidates = last_positions((*blocks, running), keep)
-        if self.cards.is_spread:
-            candidates = [x.to(self.norm.weight.device) for x in candidates]
-        output = self.norm(attend_to_residuals(candidates, self.output_attn_res_norm, self.output_attn_res_proj))
-        record(hidden_states=output)
+                residual_blocks.append(layer_input)
+            if collector is not None:
+                collector.add(hidden_states=layer_input, attentions=attention_weights, router_logits=router_logits)
+
+        candidates = last_positions((*residual_blocks, hidden_states), num_kept)
+        if self.runtime.spans_devices:
+            candidates = [candidate.to(self.norm.weight.device) for candidate in candidates]
+        output = self.norm(mix_residuals(candidates, self.output_attn_res_norm, self.output_attn_res_proj))
+        if collector is not None:
+            collector.add(hidden_states=output)
         return output
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
-        self.replayer.forget()  # or its tapes would keep the old weights in memory
-        self.cards.forget()
+        self.runtime.invalidate()
         return super()._apply(fn, recurse)
-
-    def chunk_size(self, rows: int, tokens: int, context: int) -> int:
-        """The tokens of each row of a prompt that go through the layers together."""
-        size = self.placement.chunk_size(rows, tokens, context)
-        return min(size, max(1, AMPLE_CHUNK // rows)) if self.device.type == "cuda" else size
 
 
 class KimiK3ForCausalLM(KimiK3GenerationMixin, KimiK3PreTrainedModel):
+    """The language model with its head, for text alone."""
+
     config_class = KimiK3TextConfig
     _tied_weights_keys = {"lm_head.weight": "model.embed_tokens.weight"}
 
@@ -153,7 +153,7 @@ class KimiK3ForCausalLM(KimiK3GenerationMixin, KimiK3PreTrainedModel):
         self.post_init()
 
     @can_return_tuple
-    @in_one_turn
+    @in_one_read_scope
     def forward(
         self,
         input_ids: Tensor | None = None,
@@ -170,10 +170,13 @@ class KimiK3ForCausalLM(KimiK3GenerationMixin, KimiK3PreTrainedModel):
         grid_thws: Tensor | None = None,
         **kwargs: Any,
     ) -> MoeCausalLMOutputWithPast:
-        """`logits_to_keep` is a number of last positions, or a tensor of positions. K3 has no auxiliary loss."""
+        """Return `logits [batch, tokens, vocab_size]`, and the loss if there are `labels`. K3 has no auxiliary loss.
+
+        `logits_to_keep` is a number of last positions, or a tensor of positions. 0 keeps them all.
+        """
         kwargs["output_router_logits"] = output_router_logits
-        if self.config is not self.base_model.config:  # what is set on a whole model's config counts too
-            for flag in (f"output_{name}" for name in RECORDS):
+        if self.config is not self.base_model.config:  # What is set on a whole model's outer config counts too.
+            for flag in (f"output_{name}" for name in OPTIONAL_OUTPUTS):
                 if kwargs.get(flag) is None and getattr(self.config, flag, False):
                     kwargs[flag] = True
             if use_cache is None and getattr(self.config, "use_cache", None) is False:
@@ -192,16 +195,23 @@ class KimiK3ForCausalLM(KimiK3GenerationMixin, KimiK3PreTrainedModel):
             return_dict=True,
             **kwargs,
         )
-        kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
-        hidden, head = outputs.last_hidden_state[:, kept], self.get_output_embeddings()
-        if labels is not None and is_long(hidden, head, words := self.config.get_text_config().vocab_size):
-            loss: Tensor | None = chunked_loss(hidden, labels, head, self.loss_function, words, **kwargs)
-            logits = lazy_logits(hidden, head, words)
+
+        kept_positions = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
+        hidden_states = outputs.last_hidden_state[:, kept_positions]
+        head = self.get_output_embeddings()
+        loss = None
+        if labels is None:
+            logits = head(hidden_states)
         else:
-            logits = head(hidden)
-            loss = None if labels is None else self.loss_function(logits, labels, logits.shape[-1], **kwargs)
-        passed_on = {name: value for name, value in outputs.items() if name != "last_hidden_state"}
-        return MoeCausalLMOutputWithPast(loss=loss, logits=logits, **passed_on)
+            vocab_size = self.config.get_text_config().vocab_size
+            if should_chunk_loss(hidden_states, head, vocab_size):
+                loss = chunked_loss(hidden_states, labels, head, self.loss_function, vocab_size, **kwargs)
+                logits = lazy_logits(hidden_states, head, vocab_size)
+            else:
+                logits = head(hidden_states)
+                loss = self.loss_function(logits, labels, logits.shape[-1], **kwargs)
+        other_outputs = {name: value for name, value in outputs.items() if name != "last_hidden_state"}
+        return MoeCausalLMOutputWithPast(loss=loss, logits=logits, **other_outputs)
 
 
 class KimiK3ForConditionalGeneration(KimiK3GenerationMixin, KimiK3PreTrainedModel):
@@ -214,7 +224,7 @@ class KimiK3ForConditionalGeneration(KimiK3GenerationMixin, KimiK3PreTrainedMode
     def __init__(self, config: KimiK3Config, backend: str = "auto") -> None:
         super().__init__(config, backend)
         self.language_model = KimiK3ForCausalLM(config.text_config, backend)
-        self.base_model.sight.config = config
+        self.base_model.vision_modules.config = config
         sizes = None if config.vision_config is None else VisionSizes.read(config.vision_config)
         self.vision_tower = None if sizes is None else VisionTower(sizes)
         self.mm_projector = None if sizes is None else Projector(sizes, config.text_config.hidden_size)
@@ -224,12 +234,13 @@ class KimiK3ForConditionalGeneration(KimiK3GenerationMixin, KimiK3PreTrainedMode
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
-        if f"{name}." in VISION:  # PEFT may replace one
-            setattr(self.base_model.sight, name, value)
+        if name in ("vision_tower", "mm_projector"):  # The loader or PEFT may replace one of these later.
+            setattr(self.base_model.vision_modules, name, value)
 
     def get_image_features(self, pixel_values: Tensor, grid_thws: Tensor) -> Tensor:
-        """`[tokens, hidden]`, for all the images in turn."""
-        return encode(self.base_model, pixel_values, read_grids(self.base_model, pixel_values, grid_thws))
+        """Return the features `[tokens, hidden]` of all the images in turn."""
+        grids = read_grids(self.base_model, pixel_values, grid_thws)
+        return encode_images(self.base_model, pixel_values, grids)
 
     @property
     def base_model(self) -> KimiK3Model:

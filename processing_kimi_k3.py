@@ -10,9 +10,9 @@ import torch
 from transformers import BatchFeature, ProcessorMixin
 from transformers.utils import cached_file
 
-from .chat_format import IMAGE_PLACEHOLDER, as_chats, image_parts
-from .configuration_kimi_k3 import MERGE
-from .pictures import SETTINGS, ImageProcessor, Picture
+from .chat.chat_format import IMAGE_PLACEHOLDER, as_chats, image_parts
+from .chat.pictures import SETTINGS, ImageProcessor, Picture
+from .configuration_kimi_k3 import MERGE_SIZE
 from .remote_code import PROCESSOR_FILE
 from .tokenization_kimi import TikTokenTokenizer
 
@@ -119,7 +119,7 @@ class KimiK3Processor(ProcessorMixin):
         self, rows: Sequence[Mapping[str, list[int]]], patches: Sequence[torch.Tensor], shape: dict[str, Any], kind: Any
     ) -> BatchFeature:
         """Repeat each image's placeholder, and pad and cut the rows."""
-        counts = [len(image.flatten(0, 1)) // MERGE**2 for image in patches]
+        counts = [len(image.flatten(0, 1)) // MERGE_SIZE**2 for image in patches]
         left = iter(counts)
         repeats = [[next(left, 1) if x == self.image_token_id else 1 for x in row["input_ids"]] for row in rows]
 

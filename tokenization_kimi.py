@@ -15,8 +15,19 @@ import tiktoken
 from transformers import AddedToken, BatchEncoding, PreTrainedTokenizer
 from transformers.utils import get_json_schema, to_py_obj
 
-from .chat_format import CLOSE, END_OF_MESSAGE, OPEN, SEP, ChatOptions, Segment, as_chats, chat_segments, image_parts
-from .reply_parser import ReplyParser
+from .chat.chat_format import (
+    CLOSE,
+    END_OF_MESSAGE,
+    OPEN,
+    SEP,
+    ChatOptions,
+    Segment,
+    as_chats,
+    chat_segments,
+    image_parts,
+)
+from .chat.reply_parser import ReplyParser
+from .remote_code import TOKENIZATION, TOKENIZER_MAP, publish, without_transformers_copy
 
 VOCAB_FILE = "tiktoken.model"
 CONTROL_COUNT = 256
@@ -73,7 +84,6 @@ class TikTokenTokenizer(PreTrainedTokenizer):
     """Ids 0..N-1 are the ranks in `tiktoken.model`, and the next 256 are control tokens."""
 
     vocab_files_names = {"vocab_file": VOCAB_FILE}
-    _auto_class = "AutoTokenizer"  # Saving always copies the code, also from the installed package.
 
     def __init__(self, vocab_file: str | os.PathLike[str] | None = None, **kwargs: Any) -> None:
         ranks = _read_ranks(Path(vocab_file or Path(kwargs.get("name_or_path", ""), VOCAB_FILE)))
@@ -203,7 +213,8 @@ class TikTokenTokenizer(PreTrainedTokenizer):
         for path in (Path(save_directory, name) for name in ("tokenizer_config.json", VOCAB_FILE)):
             if path.is_symlink() and not kwargs.get("filename_prefix"):
                 path.unlink()
-        return super().save_pretrained(save_directory, *args, **kwargs)
+        with without_transformers_copy(self):
+            return super().save_pretrained(save_directory, *args, **kwargs)
 
     def save_vocabulary(self, save_directory: str, filename_prefix: str | None = None) -> tuple[str]:
         path = Path(save_directory, f"{filename_prefix}-{VOCAB_FILE}" if filename_prefix else VOCAB_FILE)
@@ -211,8 +222,12 @@ class TikTokenTokenizer(PreTrainedTokenizer):
         return (str(path),)
 
     def save_chat_templates(self, save_directory: Any, tokenizer_config: dict[str, Any], *_: Any, **__: Any) -> Any:
-        """None is saved, since other programs would try to render it."""
-        return {key: value for key, value in tokenizer_config.items() if key != "chat_template"}, []
+        """Publish the code, which holds the chat format. No template is saved, since others would try to render it."""
+        publish(Path(save_directory), TOKENIZATION)
+        settings = {key: value for key, value in tokenizer_config.items() if key != "chat_template"}
+        earlier_map = settings.get("auto_map")
+        settings["auto_map"] = (earlier_map if isinstance(earlier_map, dict) else {}) | TOKENIZER_MAP
+        return settings, []
 
     def apply_chat_template(
         self,

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from work import Work
 
-from kimi_k3.backends import cpu_kernels
-from kimi_k3.layers import PackedLinear, matrix_of
+from kimi_k3.network.linear import PackedLinear, matrix_of
+from kimi_k3.ops.dispatch import choose_ops
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -27,7 +27,7 @@ def bytes_per_second() -> float:
     """The fastest of three ways to read memory once: two of torch's, and our own float32 product."""
     values = gigabyte()
     ways: tuple[Callable[[], object], ...]
-    ways = values.sum, lambda: values @ values[0], lambda: cpu_kernels().linear(values[0], values)
+    ways = values.sum, lambda: values @ values[0], lambda: choose_ops("cpu").linear(values[0], values)
     return values.nbytes / min(seconds(way) for way in ways)
 
 

@@ -16,8 +16,9 @@ from ceilings import work_per_token
 from compare import make_checkpoint
 from work import Work, random_ids, tokens_per_second
 
-from kimi_k3 import KimiK3ForConditionalGeneration, ops_reference
-from kimi_k3.gpu_experts import PASSING_SLOTS
+from kimi_k3 import KimiK3ForConditionalGeneration
+from kimi_k3.offload.gpu_link import PASSING_SLOTS
+from kimi_k3.ops import reference as ops_reference
 
 CARD = torch.device("cuda:0")
 REPEATS = 8  # of a timed call, each on other experts, so that the card's own cache does not serve them
@@ -98,14 +99,17 @@ def decoding(model: Any, steps: int) -> float:
 
 def time_offloading(model: Any, steps: int, resident: float) -> None:
     """The limit is a resident step, and then the absent experts at the better of the link's and the CPU's speeds."""
-    (card,) = model.base_model.cards.open
-    slots = sum(layer.count for layer in card.layers) // 4
-    card.room, card.work = card.work + (slots + 2 * PASSING_SLOTS) * card.layout.size, None
-    speed, pinned, target = decoding(model, steps), card.uploader.pinned.memory, card.passing[0][0].memory
+    (pool,) = model.base_model.runtime.gpu_memory.pools
+    slots = sum(layer.count for layer in pool.layers) // 4
+    pool.budget, pool.reserved = pool.reserved + (slots + 2 * PASSING_SLOTS) * pool.link.layout.size, None
+    speed, pinned, target = decoding(model, steps), pool.link.uploader.pinned.memory, pool.passing[0][0].memory
     link = seconds(lambda _: target[0].copy_(pinned[0], non_blocking=True))
-    absent = 0.75 * len(card.layers) * model.config.get_text_config().num_experts_per_token
-    limit = 1 / (1 / resident + absent * min(link, card.speeds.read))
-    rates = (f"{name} {card.layout.size / x / 1e9:.0f} GB/s" for name, x in (("link", link), ("CPU", card.speeds.read)))
+    absent = 0.75 * len(pool.layers) * model.config.get_text_config().num_experts_per_token
+    limit = 1 / (1 / resident + absent * min(link, pool.link.timings.read))
+    rates = (
+        f"{name} {pool.link.layout.size / x / 1e9:.0f} GB/s"
+        for name, x in (("link", link), ("CPU", pool.link.timings.read))
+    )
     show("A quarter of the experts on the card", f"{speed:.1f} tokens/s", speed / limit, 0.8, ", ".join(rates))
 
 
@@ -131,7 +135,7 @@ def main() -> None:
         time_experts(model, tokens, bandwidth, rate)
     speed, peer = decoding(model, args.decode), decoding(plain, args.decode // 8)
     share = speed * work_per_token(model, Work(decode=1))[0] / bandwidth
-    graphs = "with" if model.base_model.replayer.graphs.captures else "WITHOUT"
+    graphs = "with" if model.base_model.runtime.replayer.graphs.captures else "WITHOUT"
     show(
         "Resident decoding",
         f"{speed:.0f} tokens/s, {graphs} graphs",

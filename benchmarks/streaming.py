@@ -22,7 +22,7 @@ from compare import check_output, make_files
 from work import Work, tokens_per_second
 
 from kimi_k3 import KimiK3ForConditionalGeneration
-from kimi_k3.memory_report import MemoryReport
+from kimi_k3.checkpoint.memory_report import MemoryReport
 
 
 class Result(NamedTuple):
@@ -45,8 +45,12 @@ def status(key: str) -> int:
 
 def time_work(model: Any, work: Work, seed: int) -> Result:
     before, speed = model.memory_report(False), tokens_per_second(model, work, seed)
-    after, tokens, cache = model.memory_report(False), work.prompt or work.decode + 1, model.base_model.placement.cache
-    chosen = (after.experts_needed - before.experts_needed) * after.experts.on_disk / cache.total if cache else 0
+    after, tokens, cache = (
+        model.memory_report(False),
+        work.prompt or work.decode + 1,
+        model.base_model.runtime.host_memory.expert_cache,
+    )
+    chosen = (after.experts_needed - before.experts_needed) * after.experts.on_disk / cache.num_experts if cache else 0
     return Result(speed, (after.bytes_read - before.bytes_read) / tokens, chosen / tokens)
 
 

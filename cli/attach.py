@@ -8,8 +8,9 @@ from pathlib import Path
 
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME
 
-from ..remote_code import PROCESSOR_FILE, auto_map, write_code, write_processor
-from ..saving import staged, weight_files
+from ..checkpoint.saving import weight_files
+from ..checkpoint.staging import staged_with_code
+from ..remote_code import PROCESSOR_FILE, TOKENIZER_MAP, auto_map, write_processor
 from ..tokenization_kimi import VOCAB_FILE, TikTokenTokenizer
 from .source import find, load_model, output_folder, read_json, shard_files
 
@@ -25,8 +26,7 @@ def attach(args: argparse.Namespace) -> None:
     if not is_new and not (out.is_dir() and is_attached(source, out)):
         raise FileExistsError(f"{out} exists, and is neither empty nor attached to {source}")
     model_type = load_model(source, backend="torch", device_map="cpu").config.model_type
-    with staged(out) as scratch:
-        write_code(scratch)
+    with staged_with_code(out) as scratch:
         if is_new:
             for path in *shard_files(source), *source.glob(SAFE_WEIGHTS_INDEX_NAME):
                 link(path, scratch / path.name)
@@ -52,8 +52,7 @@ def copy_tokenizer_and_settings(source: Path, out: Path, place_vocabulary: Calla
     if (source / VOCAB_FILE).exists():
         place_vocabulary(source / VOCAB_FILE, out / VOCAB_FILE)
         name = TikTokenTokenizer.__name__
-        classes = {"AutoTokenizer": [f"tokenization_kimi.{name}", None]}
-        copy_json(source, out, "tokenizer_config.json", tokenizer_class=name, auto_map=classes)
+        copy_json(source, out, "tokenizer_config.json", tokenizer_class=name, auto_map=TOKENIZER_MAP)
         write_processor(out, read_json(source / PROCESSOR_FILE) if (source / PROCESSOR_FILE).exists() else {})
 
 

@@ -11,13 +11,15 @@ from typing import BinaryIO
 import torch
 from torch import nn
 
-from ..checkpoint import DTYPE_NAMES, DTYPES, CheckpointError, Entry
-from ..formats import INT4, INT8, SLAB, Format, PackedMatrix
-from ..kda import KimiDeltaAttention
-from ..layers import MLP, PackedLinear
-from ..matching import HEAD, bare
-from ..mla import LatentAttention
-from ..moe import LatentMoE
+from ..checkpoint.matching import HEAD_PREFIX
+from ..checkpoint.quirks import strip_model_prefix
+from ..network.kda import KimiDeltaAttention
+from ..network.layers import MLP
+from ..network.linear import PackedLinear
+from ..network.mla import LatentAttention
+from ..network.moe import LatentMoE
+from ..weights.formats import INT4, INT8, SLAB_VALUES, Format, PackedMatrix
+from ..weights.headers import DTYPE_NAMES, DTYPES, CheckpointError, StoredTensor
 
 # The projections that are rounded, by their parent, with the setting that decides their width.
 ROUNDED = {
@@ -36,10 +38,10 @@ def choose_formats(model: nn.Module, settings: Mapping[str, int]) -> dict[str, F
     for name, module in model.named_modules():
         if isinstance(module, nn.Linear) and not isinstance(module, PackedLinear):
             parent, _, child = name.rpartition(".")
-            setting, children = ROUNDED.get(type(model.get_submodule(parent)), ("head_bits", HEAD.rstrip(".")))
+            setting, children = ROUNDED.get(type(model.get_submodule(parent)), ("head_bits", HEAD_PREFIX.rstrip(".")))
             if child in children.split():
                 narrow = settings[setting] == 4 and INT4.fits(module.in_features)
-                formats[f"{bare(name)}.weight"] = INT4 if narrow else INT8
+                formats[f"{strip_model_prefix(name)}.weight"] = INT4 if narrow else INT8
     return formats
 
 
@@ -50,9 +52,11 @@ def numeric_order(name: str) -> list[int | str]:
 class Shard:
     """What one shard of the source becomes."""
 
-    def __init__(self, sources: Mapping[str, Entry], formats: Mapping[str, Format]) -> None:
+    def __init__(self, sources: Mapping[str, StoredTensor], formats: Mapping[str, Format]) -> None:
         self.sources = sources
-        self.formats = {name: formats[bare(name)] for name in sources if bare(name) in formats}
+        self.formats = {
+            name: formats[strip_model_prefix(name)] for name in sources if strip_model_prefix(name) in formats
+        }
         specs = {name: (DTYPES[entry.dtype], entry.shape) for name, entry in sources.items()}
         for name, format in self.formats.items():
             parts = format.tensors(*sources[name].shape).items()
@@ -96,7 +100,7 @@ class Shard:
             yield from ((name, data) for data in read_pieces(reader, name, entry, COPY_BYTES))
             return
         dtype, columns = DTYPES[entry.dtype], entry.shape[1]
-        for data in read_pieces(reader, name, entry, max(1, SLAB // columns) * columns * dtype.itemsize):
+        for data in read_pieces(reader, name, entry, max(1, SLAB_VALUES // columns) * columns * dtype.itemsize):
             try:
                 matrix = PackedMatrix.quantize(torch.frombuffer(data, dtype=dtype).view(-1, columns), format)
             except ValueError as error:
@@ -105,7 +109,7 @@ class Shard:
                 yield name.removesuffix("weight") + suffix, tensor.numpy().data
 
 
-def read_pieces(reader: BinaryIO, name: str, entry: Entry, size: int) -> Iterator[memoryview]:
+def read_pieces(reader: BinaryIO, name: str, entry: StoredTensor, size: int) -> Iterator[memoryview]:
     reader.seek(entry.start)
     for start in range(entry.start, entry.end, size):
         data = memoryview(bytearray(min(size, entry.end - start)))

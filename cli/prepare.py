@@ -11,13 +11,13 @@ import torch
 from tqdm import tqdm
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME
 
-from ..checkpoint import Entry, read_headers
-from ..matching import match
-from ..remote_code import write_code
-from ..saving import SCRATCH_PREFIX, staged, write_index
+from ..checkpoint.matching import match
+from ..checkpoint.saving import write_index
+from ..checkpoint.staging import SCRATCH_PREFIX, staged, staged_with_code, update_code
+from ..offload.budget import format_bytes
+from ..weights.headers import StoredTensor, read_headers
 from .attach import copy_config, copy_tokenizer_and_settings
 from .container import Shard, choose_formats
-from .report import size
 from .source import blank_model, find, output_folder, read_json, shard_files
 
 RECEIPT = "prepared.json"  # the settings and the source, so that a second run goes on only with the same job
@@ -39,15 +39,13 @@ def prepare(args: argparse.Namespace) -> None:
     if (out / "config.json").exists() and pending:
         raise FileExistsError(f"{out / min(pending).name} is missing or changed. To write it again, delete config.json")
     if (out / "config.json").exists():
-        with staged(out) as scratch:
-            write_code(scratch)
+        update_code(out)
         return print(f"{out} is prepared already. Brought its code up to date")
     total, needed = (sum(shard.size for shard in group.values()) for group in (shards, pending))
     check_space(out, needed + SPARE_BYTES)
     with staged(out) as scratch:
         (scratch / RECEIPT).write_text(json.dumps(receipt, indent=2) + "\n")
-    with staged(out) as scratch:
-        write_code(scratch)
+    with staged_with_code(out) as scratch:
         copy_tokenizer_and_settings(source, scratch, shutil.copyfile)
         weight_map = {name: path.name for path, shard in shards.items() for name in shard.starts}
         write_index(scratch / SAFE_WEIGHTS_INDEX_NAME, weight_map, sum(shard.data_size for shard in shards.values()))
@@ -57,7 +55,7 @@ def prepare(args: argparse.Namespace) -> None:
                 shard.write(path, scratch / path.name, bar.update)
     with staged(out) as scratch:
         copy_config(source, scratch, model.config.model_type)
-    print(f"Prepared {out}: {size(total)}, from {size(sum(path.stat().st_size for path in paths))}")
+    print(f"Prepared {out}: {format_bytes(total)}, from {format_bytes(sum(path.stat().st_size for path in paths))}")
 
 
 def plan(model: Any, paths: list[Path], settings: Mapping[str, int]) -> dict[Path, Shard]:
@@ -65,7 +63,7 @@ def plan(model: Any, paths: list[Path], settings: Mapping[str, int]) -> dict[Pat
     if marked := next((name for name in entries if name.endswith(".qs")), None):
         raise ValueError(f"The source is prepared already, as {marked} shows. Prepare from the float checkpoint")
     match(model, entries, torch.float32)
-    by_shard: dict[str, dict[str, Entry]] = {str(path): {} for path in paths}
+    by_shard: dict[str, dict[str, StoredTensor]] = {str(path): {} for path in paths}
     for name, entry in entries.items():
         by_shard[entry.path][name] = entry
     formats = choose_formats(model, settings)
@@ -93,4 +91,4 @@ def is_written(path: Path, shard: Shard) -> bool:
 def check_space(out: Path, needed: int) -> None:
     free = shutil.disk_usage(next(folder for folder in (out, *out.resolve().parents) if folder.exists())).free
     if free < needed:
-        raise OSError(f"{out} needs {size(needed)} more, and its disk has {size(free)} free")
+        raise OSError(f"{out} needs {format_bytes(needed)} more, and its disk has {format_bytes(free)} free")

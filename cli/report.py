@@ -4,11 +4,11 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from ..budget import size
+from ..checkpoint.matching import VISION_PREFIXES
+from ..checkpoint.memory_report import table
 from ..configuration_kimi_k3 import KDA, MLA
-from ..free_memory import free_memory
-from ..matching import VISION
-from ..memory_report import table
+from ..offload.budget import format_bytes
+from ..offload.free_memory import free_memory
 from ..tokenization_kimi import VOCAB_FILE, TikTokenTokenizer
 from .source import find, load_model, shard_files
 
@@ -16,10 +16,10 @@ from .source import find, load_model, shard_files
 def inspect(args: argparse.Namespace) -> None:
     folder = find(args.source)
     model = load_model(folder, dtype=args.dtype, max_memory=args.max_memory)
-    tower = sum(weight.nbytes for name, weight in model.named_parameters() if name.startswith(VISION))
-    vision = f"{size(tower)}, read when an image needs it" if tower else "none"
+    tower = sum(weight.nbytes for name, weight in model.named_parameters() if name.startswith(VISION_PREFIXES))
+    vision = f"{format_bytes(tower)}, read when an image needs it" if tower else "none"
     rows = {"Checkpoint": str(folder), **describe_files(folder, model), "Vision": vision, "Back end": model.backend}
-    print(table(rows | {"Free memory": size(free_memory())} | model.memory_report().rows()))
+    print(table(rows | {"Free memory": format_bytes(free_memory())} | model.memory_report().rows()))
 
 
 def describe_files(folder: Path, model: Any) -> dict[str, str]:
@@ -33,7 +33,7 @@ def describe_files(folder: Path, model: Any) -> dict[str, str]:
         vocabulary = f"{tokens:,} tokens"
     experts = f", {config.num_experts_per_token} of {config.num_experts} experts a token" if config.num_experts else ""
     return {
-        "Shards": f"{len(shards)}, {size(sum(path.stat().st_size for path in shards))}, whole and as the config says",
+        "Shards": f"{len(shards)}, {format_bytes(sum(path.stat().st_size for path in shards))}, whole and as the config says",
         "Model": f"{config.layer_types.count(KDA)} KDA and {config.layer_types.count(MLA)} MLA layers, "
         f"width {config.hidden_size:,}{experts}",
         "Tokenizer": vocabulary,

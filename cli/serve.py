@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ..budget import AMPLE_CHUNK, LEAST_CHUNK
+from ..offload.budget import AMPLE_CHUNK_TOKENS, MIN_CHUNK_TOKENS
 from .source import find, load_processor, load_to_run
 
 try:
@@ -76,7 +76,7 @@ def build(args: argparse.Namespace, key: str | None) -> tuple[Engine, Any]:
     if (args.max_context or 0) > longest:
         raise ValueError(f"--max-context is {args.max_context:,}, and this model's context is {longest:,}")
     # Each chunk reads whatever is on disk again.
-    chunk = args.prompt_chunk or (LEAST_CHUNK if model.base_model.placement.reader is None else AMPLE_CHUNK)
+    chunk = args.prompt_chunk or (AMPLE_CHUNK_TOKENS if model.base_model.runtime.reads_from_disk else MIN_CHUNK_TOKENS)
     engine = Engine(model, model.prefix_store(args.prefix_memory), args.max_batch, args.max_queue, chunk)
     engine.prefixes.watches_model = False
     prompter = Prompter(model, processor, args.max_context or min(longest, DEFAULT_CONTEXT))

@@ -10,11 +10,11 @@ import torch
 from huggingface_hub import snapshot_download
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, logging
 
-from ..checkpoint import read_index
-from ..configuration_kimi_k3 import MERGE, KimiK3Config
+from ..configuration_kimi_k3 import MERGE_SIZE, KimiK3Config
 from ..demo import MODEL
 from ..modeling_kimi_k3 import KimiK3ForCausalLM, KimiK3ForConditionalGeneration
 from ..processing_kimi_k3 import KimiK3Processor
+from ..weights.headers import read_index
 
 HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 
@@ -78,7 +78,7 @@ def load_to_run(folder: Path, args: argparse.Namespace) -> Any:
 
 
 def load_processor(folder: Path, args: argparse.Namespace) -> KimiK3Processor:
-    limit = {} if args.image_tokens is None else {"in_patch_limit": args.image_tokens * MERGE**2}
+    limit = {} if args.image_tokens is None else {"in_patch_limit": args.image_tokens * MERGE_SIZE**2}
     return KimiK3Processor.from_pretrained(folder, **limit)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 
 from torch import Tensor
 
-from ..reply_parser import Delta, ReplyParser
+from ..chat.reply_parser import Delta, ReplyParser
 
 DIM, NORMAL = "\x1b[2m", "\x1b[0m"
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from ..pictures import Picture
+from ..chat.pictures import Picture
 from .source import find, load_processor, load_to_run
 from .streaming import ReplyPrinter
 
@@ -77,7 +77,7 @@ class Speaker:
 
             def advance(layer: object, inputs: Any, options: Any, outputs: object) -> None:
                 if not bar.n:  # a snapshot may have spared some
-                    bar.total = (tokens + inputs[0].shape[1] - options["step"].cache.get_seq_length()) * len(layers)
+                    bar.total = (tokens + inputs[0].shape[1] - options["context"].cache.get_seq_length()) * len(layers)
                 bar.update(inputs[0].shape[1])
 
             for layer in layers:

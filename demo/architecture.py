@@ -2,7 +2,7 @@
 
 from transformers import GenerationConfig
 
-from ..chat_format import END_OF_MESSAGE
+from ..chat.chat_format import END_OF_MESSAGE
 from ..configuration_kimi_k3 import KimiK3TextConfig
 from ..modeling_kimi_k3 import KimiK3ForCausalLM
 from ..tokenization_kimi import TikTokenTokenizer

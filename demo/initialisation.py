@@ -3,9 +3,9 @@
 import torch
 from torch import nn
 
-from ..kda import KimiDeltaAttention
-from ..mla import LatentAttention
 from ..modeling_kimi_k3 import KimiK3ForCausalLM
+from ..network.kda import KimiDeltaAttention
+from ..network.mla import LatentAttention
 
 BRANCH_ENDS = ("o_proj", "down_proj", "routed_expert_up_proj")
 # The residual stream's first 64 channels start out holding the previous token's next 64.
@@ -43,7 +43,7 @@ def pass_on_previous_token(kda: KimiDeltaAttention) -> None:
     kda.k_proj.weight[:SPAN] = kda.q_proj.weight[:SPAN]
     kda.k_conv1d.weight[:SPAN] = kda.q_conv1d.weight[:SPAN]
     read(kda.v_proj, 0, CURRENT)
-    kda.v_conv1d.weight[:SPAN] = torch.eye(kda.taps)[-2]
+    kda.v_conv1d.weight[:SPAN] = torch.eye(kda.conv_kernel_size)[-2]
     read(kda.o_proj, 0, slice(0, SPAN), gain=2.5)
 
 
@@ -51,7 +51,7 @@ def look_for_current_token(mla: LatentAttention) -> None:
     """The first heads attend to the places whose previous token is the current one. Their values are left to learn."""
     read(mla.q_a_proj, 0, CURRENT)
     read(mla.kv_a_proj_with_mqa, 0, PREVIOUS)
-    for head, start in enumerate(range(0, SPAN, mla.own_dim)):
-        part = slice(start, start + mla.own_dim)
-        read(mla.q_b_proj, head * mla.key_dim, part, gain=1.2)
-        read(mla.kv_b_proj, head * (mla.own_dim + mla.value_dim), part, gain=1.2)
+    for head, start in enumerate(range(0, SPAN, mla.qk_nope_head_dim)):
+        part = slice(start, start + mla.qk_nope_head_dim)
+        read(mla.q_b_proj, head * mla.qk_head_dim, part, gain=1.2)
+        read(mla.kv_b_proj, head * (mla.qk_nope_head_dim + mla.v_head_dim), part, gain=1.2)

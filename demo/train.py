@@ -9,8 +9,8 @@ from pathlib import Path
 
 import torch
 
+from ..checkpoint.saving import weight_files
 from ..modeling_kimi_k3 import KimiK3ForCausalLM
-from ..saving import weight_files
 from ..tokenization_kimi import TikTokenTokenizer
 from . import MODEL, corpus, phrases, vocabulary
 from .architecture import new_model

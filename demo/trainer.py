@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import torch
 
-from ..balancing import balanced_bias, margins
 from ..modeling_kimi_k3 import KimiK3ForCausalLM
-from ..moe import Router
+from ..network.router import Router
+from ..training.balancing import balanced_bias, margins
 from .batches import Batch
 from .muon import Muon
 

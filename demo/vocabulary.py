@@ -9,7 +9,7 @@ from pathlib import Path
 
 import regex
 
-from ..chat_format import CLOSE, OPEN, SEP
+from ..chat.chat_format import CLOSE, OPEN, SEP
 from ..tokenization_kimi import CONTROL_NAMES, SPLIT_PATTERN, TikTokenTokenizer
 from .chats import ChatWriter
 

@@ -7,6 +7,7 @@ import contextlib
 import functools
 import gzip
 import hashlib
+import tempfile
 import uuid
 import zlib
 from collections.abc import Callable
@@ -23,15 +24,45 @@ try:
 except ImportError:  # see cpu_vectors.py
     raise
 
-SOURCE = b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("cpu_*.py"))))
+
+def source_of_kernels() -> bytes:
+    """Read all the CPU kernels, without the spaces and comments that a published copy adds, so that all agree."""
+    paths = sorted(path for path in Path(__file__).parent.glob("*.py") if not path.name.startswith("triton_"))
+    lines = (line for path in paths for line in path.read_bytes().splitlines())
+    return b"\n".join(line.replace(b". ", b".") for line in lines if line and not line.startswith(b"#"))
+
+
 TOOLS = (
     runtime.numba.__version__,
     int(runtime.numba.config.OPT),
     llvm.llvm_version_info,
     vectors.CONTEXT.codegen().magic_tuple(),
 )
-DIGEST = hashlib.sha256(SOURCE + repr(TOOLS).encode()).hexdigest()[:20]
+DIGEST = hashlib.sha256(source_of_kernels() + repr(TOOLS).encode()).hexdigest()[:20]
 engines: list[Any] = []  # they own the memory that the code runs in
+
+
+def cache_folder() -> Path:
+    """Return where the machine code of this source is kept. Nothing is ever written beside the source."""
+    return Path(constants.HF_ASSETS_CACHE, "kimi-k3", DIGEST)
+
+
+def enable_caching(dispatcher: Any) -> None:
+    """Turn on Numba's own cache for a function, in our folder.
+
+    Numba would write into the installed package, by default or if that folder is read-only. pip leaves such files
+    behind, and their folder then hides a later editable install.
+    """
+    with contextlib.suppress(OSError, RuntimeError):  # With a read-only home, each process compiles.
+        folder = cache_folder()
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+        users_setting = runtime.numba.config.CACHE_DIR
+        runtime.numba.config.CACHE_DIR = str(folder)
+        try:
+            dispatcher.enable_caching()
+        finally:
+            runtime.numba.config.CACHE_DIR = users_setting
 
 
 def compiled(function: Callable[..., None]) -> Any:
@@ -42,7 +73,7 @@ def compiled(function: Callable[..., None]) -> Any:
 def machine_code(function: Callable[..., None]) -> bytes:
     """A line with the symbol's name, and then an object file."""
     module = function.__module__.rpartition(".")[2]
-    path = Path(constants.HF_ASSETS_CACHE, "kimi-k3", DIGEST, f"{module}.{function.__name__}.gz")
+    path = cache_folder() / f"{module}.{function.__name__}.gz"
     with contextlib.suppress(OSError, EOFError, zlib.error):  # gzip's checksum finds a damaged file
         if code := gzip.decompress(path.read_bytes()):
             return code

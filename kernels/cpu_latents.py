@@ -55,7 +55,7 @@ def head_height(matrices: matmul.Matrices, heads: int, own: int) -> int:
     return height
 
 
-def unfold_values(mixed: Tensor, weight: Any, own: int) -> Tensor:
+def expand_values(mixed: Tensor, weight: Any, own: int) -> Tensor:
     whole, heads = matmul.describe(weight := matmul.dense(weight)), mixed.shape[2]
     height, pitches = head_height(whole, heads, own), blocks.pitches(whole.kind, whole.columns)
     starts = list(zip(whole.addresses, map(int, pitches), strict=True))
@@ -63,7 +63,7 @@ def unfold_values(mixed: Tensor, weight: Any, own: int) -> Tensor:
     return matmul.multiply(mixed, whole._replace(rows=height - own, addresses=addresses), mixed.shape[:-1], mixed.dtype)
 
 
-def fold_query(query: Tensor, weight: Any, own: int) -> Tensor:
+def absorb_query(query: Tensor, weight: Any, own: int) -> Tensor:
     whole, (batch, tokens, heads, dim) = matmul.describe(weight := matmul.dense(weight)), query.shape
     height, rank = head_height(whole, heads, own), whole.columns
     launch.expect(query[..., :own], batch, tokens, heads, own)

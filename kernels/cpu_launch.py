@@ -5,7 +5,6 @@ A program is a list of calls to workers. Threads take its parts in order, and ea
 So one parallel loop serves every kernel, and finishes however many of its threads really run.
 """
 
-import contextlib
 import math
 import os
 import struct
@@ -89,12 +88,8 @@ def serve_on_threads(start: int, end: int, threads: int, memory: int, room: int)
             serve(start, end, memory, memory + COUNTERS + room * np.int64(index))
 
 
-serve_on_threads.__qualname__ += (
-    f"_{compiling.DIGEST}"  # names the cache file, which Numba ties to one source file only
-)
 serve_on_threads = numba.njit(parallel=True, nogil=True)(serve_on_threads)
-with contextlib.suppress(RuntimeError):  # if no folder can be written to
-    serve_on_threads.enable_caching()  # type: ignore[attr-defined]
+compiling.enable_caching(serve_on_threads)
 
 
 class Pool:

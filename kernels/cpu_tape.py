@@ -42,14 +42,14 @@ class Tape:
 
     They may read `constants`, which must stay where they are, and use `variables`, for which each replay gives others
     that differ at most in their address, the stride of their first dimension and the length of their second.
-    `obstacles` lists whatever else the call did or used. If there is any, the tape cannot be replayed.
+    `unsupported_ops` lists whatever else the call did or used. If there is any, the tape cannot be replayed.
     """
 
     def __init__(
         self, function: Callable[[Tensor], Tensor], x: Tensor, variables: Sequence[Tensor], constants: Iterable[Tensor]
     ) -> None:
         self.program, self.segments, self.ops, self.room = array("q"), [0], 0, 0
-        self.obstacles: list[str] = []
+        self.unsupported_ops: list[str] = []
         self.held: list[Any] = []
         self.free: dict[int, list[np.ndarray]] = defaultdict(list)
         self.addresses: list[tuple[int, int, int]] = []  # a word of the program, its variable, and their difference
@@ -59,7 +59,7 @@ class Tape:
         self.input = self.allocate(x.shape, x.dtype).copy_(x)
         launch.caller.tape = self
         try:
-            with TorchWatcher(self.obstacles):
+            with TorchWatcher(self.unsupported_ops):
                 self.output = function(self.input)
         finally:
             launch.caller.tape = None
@@ -88,7 +88,7 @@ class Tape:
                 self.held.append(tensor)
             elif isinstance(tensor, Tensor) and (storage := storage_of(tensor)) not in self.fixed:
                 if storage not in self.variables:
-                    self.obstacles.append(f"a tensor of the shape {list(tensor.shape)}")
+                    self.unsupported_ops.append(f"a tensor of the shape {list(tensor.shape)}")
                     continue
                 index, address = self.variables[storage]
                 if tensor is argument:
@@ -102,7 +102,7 @@ class Tape:
 
     def replay(self, x: Tensor, variables: Sequence[Tensor]) -> None:
         """Leaves the result in `output`."""
-        assert not self.obstacles
+        assert not self.unsupported_ops
         self.input.copy_(x)
         places, indices, differences = self.patches
         addresses = np.array(list(map(Tensor.data_ptr, variables)), dtype=np.int64)

@@ -178,9 +178,9 @@ def by_head(x: Tensor, weight: Any, rows: slice, is_transposed: bool) -> Tensor:
     return out.view(heads, batch, tokens, -1).movedim(0, 2)
 
 
-def fold_query(query: Tensor, weight: Any, own: int) -> Tensor:
+def absorb_query(query: Tensor, weight: Any, own: int) -> Tensor:
     return torch.cat([by_head(query[..., :own], weight, slice(own), True), query[..., own:]], dim=-1)
 
 
-def unfold_values(mixed: Tensor, weight: Any, own: int) -> Tensor:
+def expand_values(mixed: Tensor, weight: Any, own: int) -> Tensor:
     return by_head(mixed, weight, slice(own, None), False)

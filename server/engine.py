@@ -10,9 +10,9 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from ..cache import CacheGroup, KimiK3Cache
-from ..prefixes import PrefixStore
-from ..prompt_images import PromptImages
+from ..cache.model_cache import CacheGroup, KimiK3Cache
+from ..cache.prefixes import PrefixStore
+from ..inference.prompt_images import PromptImages
 from .errors import ApiError
 from .sampling import Choice, Sampler
 
@@ -117,8 +117,7 @@ class Engine:
         return not self.is_stopped
 
     def fit(self, jobs: Sequence[Job]) -> bool:
-        lengths, base = [len(job.ids) for job in jobs], self.model.base_model
-        return base.placement.holds(lengths) and base.cards.holds(lengths)
+        return self.model.base_model.runtime.fits([len(job.ids) for job in jobs])
 
     def step(self) -> None:
         for job in list(self.running):
@@ -165,7 +164,8 @@ class Engine:
         jobs = [job for job in jobs if job.is_suspect][:1] or jobs
         counts = {job: 1 for job in jobs if job.unseen == 1}
         if prompts := [job for job in jobs if job.unseen > 1]:
-            room = self.model.base_model.chunk_size(1, self.chunk, max(len(job.ids) for job in prompts))
+            base = self.model.base_model
+            room = base.runtime.chunk_size(base.device, 1, self.chunk, max(len(job.ids) for job in prompts))
             counts[prompts[0]] = min(prompts[0].unseen, -(-room // 4))
             room -= counts[prompts[0]]
             for job in sorted(prompts, key=lambda job: job.unseen):

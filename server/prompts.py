@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ..chat_format import image_parts
-from ..pictures import Picture
-from ..prompt_images import PromptImages
+from ..chat.chat_format import image_parts
+from ..chat.pictures import Picture
+from ..inference.prompt_images import PromptImages
 from .errors import ApiError
 from .sampling import Sampler
 from .schema import MOST_CHOICES, ChatRequest, CompletionRequest, Request, Tool

@@ -6,7 +6,7 @@ import uuid
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from ..reply_parser import Delta
+from ..chat.reply_parser import Delta
 from .errors import ApiError
 from .sampling import Choice
 

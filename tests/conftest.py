@@ -5,13 +5,14 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import load
+from helpers import ROOT, load
 from huggingface_hub import constants
-from make_checkpoint import PRESETS, write_checkpoint
+from make_checkpoint import PRESETS, REFERENCE_SETTING, reference_folder, write_checkpoint
 
 from kimi_k3.demo import MODEL
 
-REFERENCE = Path(__file__).resolve().parents[2] / "shared" / "reference"
+# The processes that tests start import this checkout too.
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT / "tests" / "checkout"), os.getenv("PYTHONPATH")]))
 # Processes with a Hub cache of their own still share the compiled kernels.
 os.environ.setdefault("HF_ASSETS_CACHE", constants.HF_ASSETS_CACHE)
 if not torch.cuda.is_available():
@@ -40,9 +41,10 @@ def two_threads():
 @pytest.fixture(scope="session")
 def reference():
     """The folder of Moonshot's public data files, which this repository does not hold."""
-    if not REFERENCE.is_dir():
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"the released data files are not in {REFERENCE}")
-    return REFERENCE
+    folder = reference_folder()
+    if not folder.is_dir():
+        pytest.skip(f"the released data files are not in {folder}: set {REFERENCE_SETTING} (see docs/development.md)")
+    return folder
 
 
 @pytest.fixture(scope="session")

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,6 +18,11 @@ DATA = Path(__file__).parent / "data"
 ROOT = Path(__file__).resolve().parents[1]
 CARD = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")  # or Triton's interpreter
 TINY_PRESETS = ["tiny", "tiny-float", "tiny-packed", "tiny-linear"]
+
+
+def kernels_by_name(table):
+    """The kernels in a back end's table, as attributes with their ops' names."""
+    return SimpleNamespace(**{op.__name__: kernel.forward for op, kernel in table.items()})
 
 
 def load(folder, dtype=torch.float32, **options):

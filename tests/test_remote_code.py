@@ -47,7 +47,7 @@ class Environment:
                 (self.packages / path.name).symlink_to(path)
 
     def run(self, *command):
-        settings = {"HF_HOME": str(self.folder / "hf"), "HF_HUB_OFFLINE": "1"}
+        settings = {"HF_HOME": str(self.folder / "hf"), "HF_HUB_OFFLINE": "1", "PYTHONPATH": ""}
         done = subprocess.run(command, cwd=self.folder, env=os.environ | settings, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
         return done

@@ -1,0 +1,1 @@
+"""The state that a sequence keeps between calls, between prompts, and in files."""

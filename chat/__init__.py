@@ -1,0 +1,1 @@
+"""Messages to segments of a prompt, replies to messages, and pictures to patches."""

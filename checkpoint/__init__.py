@@ -1,0 +1,1 @@
+"""Loading a checkpoint, choosing where its weights go, and saving one."""

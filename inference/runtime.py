@@ -1,0 +1,140 @@
+"""The one object that knows how a model is run: its budgets, its devices and its recorded steps."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from ..network.experts import PackedExperts
+from ..network.sequences import PassContext
+from ..offload.budget import AMPLE_CHUNK_TOKENS, PassSize
+from ..offload.gpu_memory import GpuMemory
+from ..offload.host_memory import HostMemory
+from ..ops.dispatch import Ops
+from .replay import Replayer
+
+Output = TypeVar("Output")
+
+
+class Runtime:
+    """What a `KimiK3Model` needs beside its mathematics. It is `model.base_model.runtime`.
+
+    Methods take the model as an argument. A reference to it here would make a cycle, and then dropping a model would
+    not free its memory at once.
+    """
+
+    def __init__(self) -> None:
+        self.host_memory = HostMemory()
+        self.gpu_memory = GpuMemory()
+        self.replayer = Replayer()
+        self.spans_devices = False  # The layers are on several devices, so each pass hands its tensors on.
+        self.is_closed = False
+
+    # Changes to the model
+
+    def set_devices(self, devices: Mapping[str, torch.device], gpu_limits: Mapping[int, int]) -> None:
+        """Note where loading has put the model's parts, and what `max_memory` allows on each GPU."""
+        self.gpu_memory = GpuMemory(gpu_limits)
+        self.spans_devices = len(set(devices.values())) > 1
+
+    def invalidate(self) -> None:
+        """Drop all that depends on where the weights are, after a move, a cast or a change of format."""
+        self.invalidate_steps()
+        self.gpu_memory.invalidate()
+
+    def invalidate_steps(self) -> None:
+        """Drop the recorded steps now. Their guards would notice a change, but until then they keep old weights."""
+        self.replayer.invalidate()
+
+    def close(self) -> None:
+        self.invalidate()
+        self.host_memory = HostMemory()
+        self.is_closed = True
+
+    def check_open(self) -> None:
+        if self.is_closed:
+            raise ValueError("This model is closed. Load it again with from_pretrained")
+
+    def check_weights(self) -> None:
+        """Raise unless the weights can still be read."""
+        self.check_open()
+        self.host_memory.check_files()
+
+    # Budgets
+
+    @property
+    def reads_from_disk(self) -> bool:
+        return self.host_memory.reader is not None
+
+    def reserve(self, model: PreTrainedModel, size: PassSize) -> None:
+        """Make the caches of experts, on the host and on each GPU, leave room for a pass."""
+        self.host_memory.reserve(size)
+        if torch.compiler.is_compiling():
+            return
+        if not self.gpu_memory.is_open:
+            self.gpu_memory.open(packed_experts_by_gpu(model), model.config, model.dtype, Ops(cpu=model.ops.cpu))
+        if self.gpu_memory.pools:
+            if torch.is_grad_enabled():
+                self.gpu_memory.optimizer_bytes = optimizer_bytes(model)
+            self.gpu_memory.reserve(size, self.invalidate_steps)
+
+    def reserve_for_images(self, weight_bytes: int, activation_bytes: int) -> None:
+        """Count the vision tower's weights from now on, and leave room for one call to it."""
+        self.host_memory.vision_bytes = weight_bytes
+        self.host_memory.reserve_bytes(activation_bytes)
+
+    def fits(self, lengths: Sequence[int]) -> bool:
+        """Tell whether caches of these lengths fit the budgets together."""
+        return self.host_memory.fits(lengths) and self.gpu_memory.fits(lengths)
+
+    def chunk_size(self, device: torch.device, rows: int, tokens: int, context: int) -> int:
+        """Return how many of each row's `tokens` should go through the layers together, with `context` in all."""
+        size = self.host_memory.chunk_size(rows, tokens, context)
+        if device.type == "cuda":
+            return min(size, max(1, AMPLE_CHUNK_TOKENS // rows))
+        return size
+
+    # Passes
+
+    def run_layers(self, model: PreTrainedModel, hidden_states: Tensor, context: PassContext) -> Tensor:
+        """Return `model.run_layers(hidden_states, context)`, from a recorded step where that is possible."""
+        reads_between_kernels = self.host_memory.streams_layers and not hidden_states.is_cuda
+        if self.spans_devices or reads_between_kernels:
+            return model.run_layers(hidden_states, context)
+        return self.replayer.run(model, hidden_states, context)
+
+
+def in_one_read_scope(forward: Callable[..., Output]) -> Callable[..., Output]:
+    """Let reads from the disk run ahead between the modules of a pass. Passes on other threads wait for it."""
+
+    @functools.wraps(forward)
+    def run(model: PreTrainedModel, *args: Any, **kwargs: Any) -> Output:
+        reader = model.base_model.runtime.host_memory.reader
+        if reader is None:
+            return forward(model, *args, **kwargs)
+        with reader.read_scope():
+            return forward(model, *args, **kwargs)
+
+    return run
+
+
+def packed_experts_by_gpu(model: PreTrainedModel) -> dict[torch.device, list[PackedExperts]]:
+    """Find the packed experts of the layers that run on a GPU now."""
+    found: dict[torch.device, list[PackedExperts]] = {}
+    for layer in model.layers:
+        if layer.ops.is_gpu(layer.device):
+            for module in layer.modules():
+                if isinstance(module, PackedExperts) and module.banks:
+                    found.setdefault(layer.device, []).append(module)
+    return found
+
+
+def optimizer_bytes(model: PreTrainedModel) -> int:
+    """Estimate the gradients and an optimizer's two moments. The embeddings count twice, once for the head."""
+    if not model.training:
+        return 0
+    weights = *model.parameters(), *model.embed_tokens.parameters()
+    return 3 * sum(weight.nbytes for weight in weights if weight.requires_grad)

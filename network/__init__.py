@@ -1,0 +1,1 @@
+"""The modules that hold K3's mathematics."""

@@ -1,0 +1,76 @@
+"""The small modules that the rest is built from: the norm, the MLP and the attention residual."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from ..configuration_kimi_k3 import KimiK3TextConfig
+from ..internals.torch import is_hooked
+from ..ops.reference import blend
+from .linear import OpsModule, PackedLinear, is_unmodified, project, projection
+
+
+class RMSNorm(OpsModule):
+    """`weight * x / sqrt(mean(x²) + eps)` over the last dimension, computed in float32."""
+
+    def __init__(self, size: int, eps: float, dtype: torch.dtype | None = None) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(size, dtype=dtype))
+        self.eps = eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.ops.rms_norm(x, self.weight, self.eps)
+
+    def extra_repr(self) -> str:
+        return f"{len(self.weight)}, eps={self.eps}"
+
+
+class GatedActivation(OpsModule):
+    """SiTU, which is SwiGLU with a soft limit on each of its two linear factors. Without limits it is SwiGLU."""
+
+    def __init__(self, config: KimiK3TextConfig) -> None:
+        super().__init__()
+        is_situ = config.hidden_act == "situ"
+        self.gate_limit = (config.activation_situ_beta or 1.0) if is_situ else None
+        self.up_limit = (config.activation_situ_linear_beta or None) if is_situ else None
+
+    def forward(self, gate: Tensor, up: Tensor) -> Tensor:
+        return self.ops.gated_activation(gate, up, self.gate_limit, self.up_limit)
+
+
+class MLP(nn.Module):
+    """The feed-forward of a dense layer, and the shared experts of an MoE layer."""
+
+    def __init__(self, config: KimiK3TextConfig, intermediate_size: int) -> None:
+        super().__init__()
+        self.gate_proj = projection(config.hidden_size, intermediate_size)
+        self.up_proj = projection(config.hidden_size, intermediate_size)
+        self.down_proj = projection(intermediate_size, config.hidden_size)
+        self.act_fn = GatedActivation(config)
+
+    def forward(self, x: Tensor) -> Tensor:
+        activated = self.act_fn(project(self.gate_proj, x), project(self.up_proj, x))
+        return project(self.down_proj, activated)
+
+
+def residual_scorer(config: KimiK3TextConfig) -> tuple[RMSNorm | None, nn.Linear | None]:
+    """Make the norm and the query of one attention residual, if the model has them."""
+    if not config.attn_res_block_size:
+        return None, None
+    return RMSNorm(config.hidden_size, config.rms_norm_eps), projection(config.hidden_size, 1)
+
+
+def mix_residuals(candidates: Sequence[Tensor], norm: RMSNorm | None, query: nn.Linear | None) -> Tensor:
+    """Sum the candidates `[batch, tokens, hidden]`, weighted for each token by the softmax of `query(norm(...))`.
+
+    The candidates are the finished residual blocks and then the running sum. A model without attention residuals
+    just takes the running sum.
+    """
+    if norm is None or query is None:
+        return candidates[-1]
+    is_plain_norm = type(norm) is RMSNorm and not is_hooked(norm)
+    if is_plain_norm and is_unmodified(query) and not isinstance(query, PackedLinear):
+        return norm.ops.mix_residuals(candidates, norm.weight, query.weight, norm.eps)
+    scores = [query(norm(candidate).to(query.weight.dtype)) for candidate in candidates]
+    return blend(candidates, scores)

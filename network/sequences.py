@@ -1,0 +1,120 @@
+"""What the layers of one forward pass share: which positions hold tokens, where sequences start, and the cache."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..cache.model_cache import CacheGroup, KimiK3Cache
+
+
+@dataclass(frozen=True)
+class Sequences:
+    """How sequences lie in a batch. A field is None where it would say nothing, as `token_mask` without padding.
+
+    Attributes:
+        token_mask: `[batch, tokens]`, false at padding.
+        starts: `[batch, tokens]`, true where a packed sequence starts. A row's first sequence is not flagged,
+            since it goes on from whatever state the cache holds.
+        key_mask: `[batch, cached + tokens]`, which is `token_mask` with the cached tokens before it.
+        first_keys: `[batch, tokens]`, the position at which each token's packed sequence starts.
+        position: `[1]`, the cache's length as a tensor on the GPU. Only a *static step* has it: a pass of one token
+            whose shapes do not depend on that length, so that a CUDA graph can replay it.
+    """
+
+    token_mask: Tensor | None = None
+    starts: Tensor | None = None
+    key_mask: Tensor | None = None
+    first_keys: Tensor | None = None
+    position: Tensor | None = None
+
+    @classmethod
+    def from_arguments(
+        cls,
+        hidden_states: Tensor,
+        num_cached: int,
+        attention_mask: Tensor | None,
+        position_ids: Tensor | None,
+        cu_seq_lens: Tensor | None,
+    ) -> "Sequences":
+        """Read the model's arguments. Packed sequences are given by `cu_seq_lens`, or else by `position_ids`."""
+        token_mask = None
+        key_mask = None
+        if attention_mask is not None:
+            check_mask(attention_mask, hidden_states, num_cached)
+            if not attention_mask.all():
+                key_mask = attention_mask.to(hidden_states.device, torch.bool).contiguous()
+                if not key_mask[:, num_cached:].all():
+                    token_mask = key_mask[:, num_cached:]
+
+        starts = find_starts(hidden_states, token_mask, position_ids, cu_seq_lens)
+        if starts is None:
+            return cls(token_mask=token_mask, key_mask=key_mask)
+        positions = torch.arange(starts.shape[1], device=starts.device)
+        return cls(token_mask, starts, key_mask, first_keys=(starts * positions).cummax(1).values)
+
+    @classmethod
+    def for_static_step(cls, hidden_states: Tensor, num_cached: int, attention_mask: Tensor | None) -> "Sequences":
+        """Describe one token in each row. This reads no tensor's value, since that would wait for the GPU."""
+        position = torch.full((1,), num_cached, device=hidden_states.device)
+        if attention_mask is None:
+            return cls(position=position)
+        check_mask(attention_mask, hidden_states, num_cached)
+        key_mask = attention_mask.to(hidden_states.device, torch.bool)
+        return cls(token_mask=key_mask[:, -1:], key_mask=key_mask, position=position)
+
+    def to(self, device: torch.device, is_gpu: bool) -> "Sequences":
+        """Move to a layer's device. On the CPU, a static step becomes an ordinary one."""
+        position = self.position if is_gpu else None
+        tensors = self.token_mask, self.starts, self.key_mask, self.first_keys, position
+        return Sequences(*(None if tensor is None else tensor.to(device) for tensor in tensors))
+
+    def within(self, span: slice) -> "Sequences":
+        """Keep what KDA needs for some of the tokens of a pass with a cache, which is never packed."""
+        return self if self.token_mask is None else Sequences(token_mask=self.token_mask[:, span])
+
+    def key_mask_for_buffer(self, capacity: int) -> Tensor | None:
+        """Pad `key_mask` to the length of a buffer of latents, all of which a static step is given."""
+        if self.key_mask is None:
+            return None
+        return F.pad(self.key_mask, (0, capacity - self.key_mask.shape[1]))
+
+
+@dataclass(frozen=True)
+class PassContext:
+    """The argument that every decoder layer of a pass gets."""
+
+    sequences: Sequences
+    cache: KimiK3Cache | CacheGroup | None
+
+    def to(self, device: torch.device, is_gpu: bool) -> "PassContext":
+        """Move to a layer's device. The cache's layers are each on their own device already."""
+        return PassContext(self.sequences.to(device, is_gpu), self.cache)
+
+
+def find_starts(
+    hidden_states: Tensor, token_mask: Tensor | None, position_ids: Tensor | None, cu_seq_lens: Tensor | None
+) -> Tensor | None:
+    """Return `Sequences.starts`, or None if no row holds more than one sequence."""
+    batch, tokens, _ = hidden_states.shape
+    if cu_seq_lens is not None:
+        flat_positions = torch.arange(batch * tokens, device=hidden_states.device)
+        starts = torch.isin(flat_positions, cu_seq_lens.to(flat_positions)).view(batch, tokens)
+    elif position_ids is not None and tokens > 1:
+        starts = (position_ids.to(hidden_states.device) == 0).expand(batch, tokens)
+    else:
+        return None
+    is_token = torch.ones_like(starts) if token_mask is None else token_mask
+    starts = starts & is_token & (is_token.cumsum(1) > 1)
+    return starts if starts.any() else None
+
+
+def check_mask(attention_mask: object, hidden_states: Tensor, num_cached: int) -> None:
+    batch, tokens, _ = hidden_states.shape
+    if not isinstance(attention_mask, Tensor) or attention_mask.shape != (batch, num_cached + tokens):
+        found = list(getattr(attention_mask, "shape", ()))
+        raise ValueError(
+            f"attention_mask must have the shape [{batch}, {num_cached + tokens}], for {num_cached} cached and "
+            f"{tokens} new tokens, not {found}. To pack sequences, restart position_ids at 0"
+        )

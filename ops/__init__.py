@@ -1,0 +1,1 @@
+"""Each op's plain torch reference, its gradient, and the choice of a kernel for it."""

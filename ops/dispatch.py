@@ -1,0 +1,251 @@
+"""The ops that the network calls. Each goes to a back end's kernel if one takes the call, or else to the reference.
+
+The reference files say what each op computes, and give its shapes.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from ..internals.torch import is_any_autocast_enabled
+from ..weights.banks import Bank, FloatBank, FrozenBank, StackedBank
+from ..weights.formats import PackedMatrix
+from . import reference, reference_kda, reference_mla
+from .backends import KERNEL_DTYPES, Op, logger, needs_gradients
+from .cpu_backend import CpuBackend, cpu_kernels
+from .gradients import ExpertProduct, Product
+from .reference import RoutingRule
+from .triton_backend import TritonBackend, required_triton_backend
+
+Operand = TypeVar("Operand", bound=Tensor | PackedMatrix)
+
+BACKEND_NAMES = ("auto", "torch", "cpu", "triton")
+MIN_CHUNKED_TOKENS = 16  # Below this, a chunked KDA kernel has no gain.
+
+
+def choose_ops(backend: str) -> "Ops":
+    """Return the ops for a value of `backend=`. This raises if a back end that is asked for by name cannot run."""
+    if backend not in BACKEND_NAMES:
+        raise ValueError(f"backend is {backend!r}, and must be one of {BACKEND_NAMES}")
+    if backend == "torch":
+        return Ops()
+    gpu = None
+    if backend == "auto":
+        gpu = TritonBackend()
+    elif backend == "triton":
+        gpu = required_triton_backend()
+        if gpu.device_type == "cpu":
+            return Ops(gpu=gpu)
+    try:
+        cpu_kernels()
+    except Exception as error:  # A missing or changed Numba may raise anything.
+        reason = f"The CPU kernels, which need Numba, cannot run ({type(error).__name__}: {error})"
+        if backend == "cpu":
+            raise RuntimeError(reason) from error
+        logger.warning_once(f"{reason}. Using plain torch on the CPU, which is much slower.")
+        return Ops(gpu=gpu)
+    return Ops(CpuBackend(), gpu)
+
+
+def autocast(x: Operand) -> Operand:
+    """Cast an operand of a product as torch's own products would under autocast."""
+    if not is_any_autocast_enabled() or not isinstance(x, Tensor) or x.dtype == torch.float64:
+        return x
+    if not torch.is_autocast_enabled(x.device.type):
+        return x
+    return x.to(torch.get_autocast_dtype(x.device.type))  # type: ignore[return-value]
+
+
+@dataclass(frozen=True)
+class Ops:
+    """Every op, on up to one back end for each kind of device. `Ops()` is plain torch."""
+
+    cpu: CpuBackend | None = None
+    gpu: TritonBackend | None = None
+
+    def choose(self, op: Op, *operands: Any) -> Op:
+        """Return the function that takes this call. `Backend.kernel_for` describes the operands."""
+        if operands[0].numel():
+            for backend in self.cpu, self.gpu:
+                kernel = None if backend is None else backend.kernel_for(op, operands)
+                if kernel is not None:
+                    return kernel
+        return op
+
+    # What the back ends can do
+
+    def backend_name(self, device: torch.device) -> str:
+        """Name the back end that runs on a device."""
+        if self.is_gpu(device):
+            return "torch" if self.gpu is None else "triton"
+        return "torch" if self.cpu is None else "cpu"
+
+    def is_gpu(self, device: torch.device) -> bool:
+        """Tell whether a device is a GPU, or stands in for one under Triton's interpreter."""
+        return device.type == "cuda" or (self.gpu is not None and device.type == self.gpu.device_type)
+
+    def has_cpu_kernels_for(self, *operands: object) -> bool:
+        return self.cpu is not None and self.cpu.accepts(operands)
+
+    def has_triton_kernels_for(self, x: Tensor) -> bool:
+        return self.gpu is not None and self.gpu.accepts(x)
+
+    # Products
+
+    def linear(self, x: Tensor, weight: Tensor | PackedMatrix) -> Tensor:
+        x = autocast(x)
+        weight = autocast(weight)
+        if needs_gradients(x, weight) and (isinstance(weight, PackedMatrix) or self.has_cpu_kernels_for(x, weight)):
+            return Product.apply(x, weight, self)
+        return self.choose(reference.linear, x, weight)(x, weight)
+
+    def transposed_linear(self, grad: Tensor, weight: Tensor | PackedMatrix) -> Tensor:
+        return self.choose(reference.transposed_linear, grad, weight)(grad, weight)
+
+    def float_linear(self, x: Tensor, weight: Tensor) -> Tensor:
+        return self.choose(reference.float_linear, x, weight)(x, weight)
+
+    def grouped_linear(
+        self, x: Tensor, bank: Bank | FrozenBank, expert_ids: Tensor, token_ids: Tensor | None
+    ) -> Tensor:
+        """A bank whose matrices have yet to be fetched is only for a call with gradients enabled."""
+        x = autocast(x)
+        if torch.is_grad_enabled() and not isinstance(bank, FloatBank):
+            return ExpertProduct.apply(x, bank, expert_ids, token_ids, self)
+        return self.choose(reference.grouped_linear, x, bank)(x, bank, expert_ids, token_ids)
+
+    def grouped_activation(
+        self,
+        x: Tensor,
+        gates: StackedBank,
+        ups: StackedBank,
+        expert_ids: Tensor,
+        token_ids: Tensor,
+        gate_limit: float | None,
+        up_limit: float | None,
+    ) -> Tensor:
+        """This is only for a call without gradients."""
+        x = autocast(x)
+        chosen = self.choose(reference.grouped_activation, x, gates)
+        return chosen(x, gates, ups, expert_ids, token_ids, gate_limit, up_limit)
+
+    def transposed_grouped_linear(self, grad: Tensor, bank: Bank, expert_ids: Tensor) -> Tensor:
+        return self.choose(reference.transposed_grouped_linear, grad, bank)(grad, bank, expert_ids)
+
+    # Row by row
+
+    def float_zeros(self, like: Tensor) -> Tensor:
+        return self.choose(reference.float_zeros, like)(like)
+
+    def cast(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        if x.dtype == dtype or dtype not in KERNEL_DTYPES:
+            return reference.cast(x, dtype)
+        return self.choose(reference.cast, x)(x, dtype)
+
+    def add(self, a: Tensor, b: Tensor) -> Tensor:
+        if a.shape != b.shape:  # Kernels do not broadcast.
+            return reference.add(a, b)
+        return self.choose(reference.add, a, b)(a, b)
+
+    def join_tokens(self, parts: Sequence[Tensor]) -> Tensor:
+        return self.choose(reference.join_tokens, *parts)(parts)
+
+    def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
+        return self.choose(reference.sigmoid_gate, x, gate)(x, gate)
+
+    def rms_norm(self, x: Tensor, weight: Tensor | float, eps: float) -> Tensor:
+        return self.choose(reference.rms_norm, x, weight)(x, weight, eps)
+
+    def gated_activation(self, gate: Tensor, up: Tensor, gate_limit: float | None, up_limit: float | None) -> Tensor:
+        return self.choose(reference.gated_activation, gate, up)(gate, up, gate_limit, up_limit)
+
+    def mix_residuals(self, candidates: Sequence[Tensor], norm_weight: Tensor, query: Tensor, eps: float) -> Tensor:
+        chosen = self.choose(reference.mix_residuals, *candidates, norm_weight, query)
+        return chosen(candidates, norm_weight, query, eps)
+
+    # Routing
+
+    def route(self, logits: Tensor, bias: Tensor, rule: RoutingRule) -> tuple[Tensor, Tensor]:
+        return self.choose(reference.route, logits, bias)(logits, bias, rule)
+
+    def sort_choices(self, chosen: Tensor, num_experts: int) -> tuple[Tensor, Tensor, Tensor]:
+        return self.choose(reference.sort_choices, chosen)(chosen, num_experts)
+
+    def add_choices(self, total: Tensor, outputs: Tensor, weights: Tensor, order: Tensor) -> Tensor:
+        return self.choose(reference.add_choices, total, outputs, weights)(total, outputs, weights, order)
+
+    # KDA
+
+    def short_conv(
+        self, x: Tensor, weight: Tensor, history: Tensor, token_mask: Tensor | None, starts: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        return self.choose(reference_kda.short_conv, x, weight, history)(x, weight, history, token_mask, starts)
+
+    def delta_gates(
+        self,
+        z: Tensor,
+        b: Tensor,
+        dt_bias: Tensor,
+        A_log: Tensor,
+        lower_bound: float | None,
+        token_mask: Tensor | None,
+        starts: Tensor | None,
+    ) -> tuple[Tensor, Tensor]:
+        chosen = self.choose(reference_kda.delta_gates, z, b, dt_bias, A_log)
+        return chosen(z, b, dt_bias, A_log, lower_bound, token_mask, starts)
+
+    def delta_rule(
+        self, q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, state: Tensor, may_round: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        """With `may_round`, a GPU's kernel may round q, k and v to bf16."""
+        operands = q, k, v, decay, beta, state
+        if may_round and q.is_cuda and q.shape[1] >= MIN_CHUNKED_TOKENS:
+            return self.choose(reference_kda.rounded_delta_rule, *operands)(*operands)
+        return self.choose(reference_kda.delta_rule, *operands)(*operands)
+
+    def kda_step(
+        self,
+        inputs: Sequence[Tensor],
+        state: Sequence[Tensor],
+        weights: Sequence[Tensor],
+        lower_bound: float | None,
+        eps: float,
+        token_mask: Tensor | None,
+    ) -> tuple[Tensor, ...]:
+        chosen = self.choose(reference_kda.kda_step, *inputs, *state, *weights)
+        return chosen(inputs, state, weights, lower_bound, eps, token_mask)
+
+    # MLA
+
+    def write_last(self, target: Tensor, parts: Sequence[Tensor]) -> None:
+        self.choose(reference_mla.write_last, target, *parts)(target, parts)
+
+    def absorb_query(self, query: Tensor, weight: Tensor | PackedMatrix, nope_dim: int) -> Tensor:
+        query = autocast(query)
+        return self.choose(reference_mla.absorb_query, query, weight)(query, weight, nope_dim)
+
+    def expand_values(self, mixed: Tensor, weight: Tensor | PackedMatrix, nope_dim: int) -> Tensor:
+        mixed = autocast(mixed)
+        return self.choose(reference_mla.expand_values, mixed, weight)(mixed, weight, nope_dim)
+
+    def attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor | int,
+        key_mask: Tensor | None,
+        first_keys: Tensor | None,
+        scale: float,
+    ) -> Tensor:
+        if torch.is_autocast_enabled("cpu"):  # Only torch's own attention follows autocast.
+            return reference_mla.attention(query, key, value, key_mask, first_keys, scale)
+        return self.choose(reference_mla.attention, query, key, value)(query, key, value, key_mask, first_keys, scale)
+
+    def attend_to_latents(
+        self, query: Tensor, latents: Tensor, rank: int, key_mask: Tensor | None, position: Tensor, scale: float
+    ) -> Tensor:
+        chosen = self.choose(reference_mla.attend_to_latents, query, latents)
+        return chosen(query, latents, rank, key_mask, position, scale)

@@ -1,0 +1,153 @@
+"""No Triton kernel is used on a device before it has matched the reference there on small inputs."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..internals.torch import tree_leaves, tree_map_only
+from ..weights.banks import StackedBank
+from ..weights.formats import FORMATS, Format, PackedMatrix
+from .backends import Op
+
+Calls = Iterator[tuple[Any, ...]]  # The arguments of some calls to one op.
+
+TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 2e-2}
+ROW_COUNTS = (3, 70, 400)  # The products have a tiling for each of these.
+SITU_LIMITS = (4.0, 25.0)
+
+
+class Samples:
+    """Small arguments for each op, drawn from a generator of their own. `format` is that of a packed weight."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, format: Format) -> None:
+        self.device = device
+        self.dtype = dtype
+        self.format = format
+        self.generator = torch.Generator().manual_seed(0)
+
+    def float32(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self.generator, dtype=torch.float32, device="cpu").to(self.device)
+
+    def values(self, *shape: int) -> Tensor:
+        return self.float32(*shape).to(self.dtype)
+
+    def matrix(self, rows: int = 80, columns: int = 320) -> PackedMatrix:
+        return PackedMatrix.quantize(self.float32(rows, columns) / 8, self.format).to(self.device)
+
+    def bank(self) -> StackedBank:
+        stacked = self.matrix(3 * 80)
+        return StackedBank(stacked.codes.unflatten(0, (3, -1)), stacked.scales.unflatten(0, (3, -1)))
+
+    def expert_ids(self, count: int) -> Tensor:
+        """Return sorted ids that leave out the middle one of three experts."""
+        return torch.where(torch.arange(count, device=self.device) > count // 3, 2, 0)
+
+    def token_ids(self, count: int) -> Tensor:
+        return torch.arange(count, device=self.device) * 7 % 5
+
+    def linear(self) -> Calls:
+        for count in ROW_COUNTS:
+            yield self.values(count, 320), self.matrix()
+
+    def transposed_linear(self) -> Calls:
+        for count in ROW_COUNTS:
+            yield self.values(count, 80), self.matrix()
+
+    def float_linear(self) -> Calls:
+        for count in ROW_COUNTS:
+            yield self.values(count, 320), self.values(80, 320)
+
+    def grouped_linear(self) -> Calls:
+        for count in ROW_COUNTS:
+            yield self.values(5, 320), self.bank(), self.expert_ids(count), self.token_ids(count)
+
+    def grouped_activation(self) -> Calls:
+        for x, gates, expert_ids, token_ids in self.grouped_linear():
+            yield x, gates, self.bank(), expert_ids, token_ids, *SITU_LIMITS
+
+    def transposed_grouped_linear(self) -> Calls:
+        for count in ROW_COUNTS:
+            yield self.values(count, 80), self.bank(), self.expert_ids(count)
+
+    def absorb_query(self) -> Calls:
+        yield self.values(2, 1, 3, 48), self.matrix(3 * 64, 128), 32
+
+    def expand_values(self) -> Calls:
+        yield self.values(2, 1, 3, 128), self.matrix(3 * 64, 128), 32
+
+    def rms_norm(self) -> Calls:
+        yield self.values(3, 7168), self.values(7168), 1e-5
+
+    def mix_residuals(self) -> Calls:
+        candidates = [self.values(3, 7168) for _ in range(3)]
+        yield candidates, self.values(7168), self.values(1, 7168) / 64, 1e-5
+
+    def gated_activation(self) -> Calls:
+        yield self.values(3, 400), self.values(3, 400), *SITU_LIMITS
+
+    def sigmoid_gate(self) -> Calls:
+        yield self.values(3, 400), self.values(3, 400)
+
+    def add_choices(self) -> Calls:
+        order = torch.arange(7, device=self.device) * 5 % 12
+        yield self.float32(3, 400), self.values(7, 400), self.float32(3, 4), order
+
+    def kda_step(self) -> Calls:
+        inputs = [*(self.values(2, 1, 256) for _ in range(4)), self.values(2, 1, 2)]
+        state = [*(self.float32(2, 3, 256) for _ in range(3)), self.float32(2, 2, 128, 128)]
+        weights = [*(self.float32(256, 1, 4) for _ in range(3)), self.float32(256), self.float32(2)]
+        yield inputs, state, weights, -5.0, 1e-6, None
+
+    def attend_to_latents(self) -> Calls:
+        key_mask = self.float32(2, 80) > -1
+        position = torch.full((1,), 70, device=self.device)
+        yield self.values(2, 1, 20, 576), self.values(2, 80, 576), 512, key_mask, position, 0.05
+
+    def rounded_delta_rule(self) -> Calls:
+        q, k, v, gate = self.float32(4, 1, 100, 2, 128)
+        decay = (-5 * (gate - 3).sigmoid()).exp()
+        decay[:, 70] = 0  # A packed sequence starts here.
+        beta = self.float32(1, 100, 2).sigmoid()
+        yield q / 128, k / k.norm(dim=-1, keepdim=True), v, decay, beta, self.float32(1, 2, 128, 128)
+
+
+class TritonKernel(NamedTuple):
+    """One row of the Triton back end's table. `forward` returns NotImplemented for a call that it declines."""
+
+    forward: Op
+    samples: Callable[[Samples], Calls]
+    packed_only: bool = False  # It takes only packed weights whose rows are whole 32-bit words.
+    compiles: bool = False  # torch.compile calls it. For the other ops, the compiler fuses the reference.
+    trains: bool = False  # It has a backward pass of its own.
+    rounds_to_bfloat16: bool = False  # It is only that accurate, although its operands are float32.
+    library: str | None = None  # The optional package that it needs. A fault there is never an error.
+
+
+@functools.cache
+def find_fault(op: Op, kernel: TritonKernel, device: torch.device, dtype: torch.dtype, format_name: str) -> str | None:
+    """Compare a kernel with its reference. Return what went wrong, or None if nothing did."""
+    try:
+        with torch.no_grad(), torch.autocast(device.type, enabled=False):
+            for arguments in kernel.samples(Samples(device, dtype, FORMATS[format_name])):
+                compare(op, kernel.forward, arguments, TOLERANCES[dtype])
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # A changed Triton or an older GPU may raise anything.
+        return f"{type(error).__name__}: {error}"
+    return None
+
+
+def compare(op: Op, kernel: Op, arguments: tuple[Any, ...], tolerance: float) -> None:
+    """Raise unless the results agree. Each side gets copies, since an op may write to its arguments."""
+    found = kernel(*tree_map_only(Tensor, Tensor.clone, arguments))
+    if found is NotImplemented:
+        return
+    # The reference runs on the CPU, where no setting of the user's rounds float32 products.
+    wanted = op(*tree_map_only(Tensor, lambda x: x.to("cpu", copy=True), arguments))
+    for ours, theirs in zip(tree_leaves(found), tree_leaves(wanted), strict=True):
+        error = (ours.cpu().double() - theirs.double()).norm() / theirs.double().norm()
+        if ours.shape != theirs.shape or not error < tolerance:
+            raise ArithmeticError(f"its relative error is {error:.2g}")

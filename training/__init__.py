@@ -1,0 +1,1 @@
+"""The loss, merging adapters, several processes, and training data."""
