@@ -51,10 +51,11 @@ def check_destination(folder: Path, entry_point: str = MODELING) -> None:
     """Raise if publishing would replace a file of the user's own, such as `training/loss.py`."""
     for name in needed_files(entry_point):
         target = folder / name
-        if target.parent == folder:
-            continue  # A checkpoint's top-level code is ours to replace, whoever wrote it.
         if target.parent.is_file():
             raise FileExistsError(f"{target.parent} is a file, and Kimi-K3's code needs a folder there")
+        # These may be Moonshot's entry points, or files from version 0.1.0, which had no footer.
+        if target.parent in (folder, folder / "kernels"):
+            continue
         if target.exists() and FOOTER.encode() not in target.read_bytes():
             raise FileExistsError(f"{target} is not Kimi-K3's, and its code would replace it. Choose another folder")
 

@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -28,6 +29,18 @@ def pytest_ignore_collect(collection_path, config):
         ("test_gpu", "test_triton")
     )
     return (config.option.markexpr == "gpu" and is_other) or None
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """The quick tier keeps the first and the last case of a `mostly_slow` test."""
+    cases = defaultdict(list)
+    for item in items:
+        if item.get_closest_marker("mostly_slow"):
+            cases[item.path, item.originalname].append(item)
+    for same_test in cases.values():
+        for item in same_test[1:-1]:
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture

@@ -10,10 +10,11 @@ import venv
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, greedy, load, random_ids
+from helpers import ROOT, greedy, load, python, random_ids
 
 from kimi_k3.cli.main import main
 from kimi_k3.demo import MODEL
+from kimi_k3.remote_code import ENTRY_POINTS, MODELING, needed_files
 
 PRELUDE = """
 import importlib.util, json, sys, torch
@@ -23,14 +24,31 @@ assert importlib.util.find_spec("kimi_k3") is None
 def tokens(source):
     model = AutoModelForCausalLM.from_pretrained(source, trust_remote_code=True, dtype=torch.float32)
     assert type(model).__module__.startswith("transformers_modules.")
+    return model, generated(model)
+
+def generated(model):
     ids = torch.tensor(json.loads(sys.argv[1]))
     output = model.generate(ids, max_new_tokens=8, eos_token_id=None, do_sample=False)
-    return model, [model.backend, output.tolist()]
+    return [model.backend, output.tolist()]
 
 def reply(source):
+    # It also gives the number of replayed steps, and the ops that ran on the reference.
     generator = pipeline("text-generation", model=source, trust_remote_code=True)
+    model, replays, fallbacks = generator.model, [], set()
+    Ops, choose = type(model.ops), type(model.ops).choose
+    Tape = importlib.import_module("..kernels.cpu_tape", type(model).__module__).Tape
+    replay = Tape.replay
+
+    def watched_choose(ops, op, *operands):
+        chosen = choose(ops, op, *operands)
+        fallbacks.update([op.__name__] if chosen is op else [])
+        return chosen
+
+    Ops.choose, Tape.replay = watched_choose, lambda *arguments: (replays.append(1), replay(*arguments))
     chat = [{"role": "user", "content": "Who are you?"}]
-    return generator, generator(chat, do_sample=False, max_new_tokens=80)[0]["generated_text"][-1]
+    message = generator(chat, do_sample=False, max_new_tokens=80)[0]["generated_text"][-1]
+    Ops.choose, Tape.replay = choose, replay
+    return generator, [message, model.backend, len(replays), sorted(fallbacks)]
 """
 IDS = random_ids(1, 12)
 
@@ -73,6 +91,11 @@ def attached(source, out):
     return out
 
 
+def code_files(folder):
+    return {path.relative_to(folder).as_posix() for path in folder.rglob("*.py")}
+
+
+@pytest.mark.slow
 def test_from_a_folder_a_hub_cache_and_after_saving(checkpoint, tmp_path):
     environment = Environment(tmp_path)
     environment.put_in_hub_cache(attached(checkpoint(), tmp_path / "whole"), "someone/k3-tiny")
@@ -88,14 +111,44 @@ result = [from_folder, from_hub, tokens("saved")[1]]
 def test_the_pipeline_from_a_folder_a_hub_cache_and_after_saving(tmp_path):
     environment = Environment(tmp_path)
     environment.put_in_hub_cache(attached(MODEL, tmp_path / "toy"), "someone/k3-toy")
-    (first, *others), _ = environment.script("""
+    (first, *others), messages = environment.script("""
 generator, from_folder = reply("toy")
 generator.save_pretrained("saved")
 result = [from_folder, reply("someone/k3-toy")[1], reply("saved")[1]]
 """)
-    assert first["reasoning_content"] and first["content"] and others == [first] * 2
+    message, backend, replays, fallbacks = first
+    assert message["reasoning_content"] and message["content"]
+    assert backend == "cpu" and replays > 10 and fallbacks == []
+    assert others == [first] * 2
+    assert 1 <= messages.count("A new version of the following files") <= len(ENTRY_POINTS)
+    assert code_files(tmp_path / "saved") == code_files(tmp_path / "toy") == set(needed_files(MODELING))
 
 
+@pytest.mark.slow
+def test_an_adapter_is_saved_without_code_and_a_pickle_opens_in_a_new_process(checkpoint, tmp_path):
+    environment = Environment(tmp_path)
+    attached(checkpoint(), tmp_path / "whole")
+    (first, adapted, reloaded), _ = environment.script("""
+from peft import LoraConfig
+model, first = tokens("whole")
+torch.save(model, "model.pickle")
+model.add_adapter(LoraConfig(init_lora_weights=False))
+model.save_pretrained("adapter")
+other, _ = tokens("whole")
+other.load_adapter("adapter")
+torch.set_grad_enabled(False)
+result = [first, *(x(torch.tensor([[5, 6]])).logits.tolist() for x in (model, other))]
+""")
+    assert adapted == reloaded and code_files(tmp_path / "adapter") == set()
+    result, _ = environment.script("""
+from transformers.dynamic_module_utils import init_hf_modules
+init_hf_modules()
+result = generated(torch.load("model.pickle", weights_only=False))
+""")
+    assert result == first
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("numba", ["missing", "changed"])
 def test_without_a_working_numba_there_is_one_warning_and_then_plain_torch(checkpoint, tmp_path, numba):
     environment, source = Environment(tmp_path, without=("numba", "llvmlite")), checkpoint("tiny-linear")
@@ -113,6 +166,7 @@ except RuntimeError as error:
     assert messages.count("Using plain torch") == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("origin", ["wheel", "git"])
 def test_the_first_command_works_once_installed(tmp_path, origin):
     environment, offline = Environment(tmp_path), ["--no-deps", "--no-index", "--no-build-isolation", "--quiet"]
@@ -125,10 +179,18 @@ def test_the_first_command_works_once_installed(tmp_path, origin):
         author = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
         for step in ["init"], ["add", "."], [*author, "commit", "--message", "Test"]:
             environment.run("git", "-C", project, *step)
-        package = f"git+{project.as_uri()}"
+        package = f"kimi-k3[serve] @ git+file://localhost{project}"
     environment.run(environment.python, "-m", "pip", "install", *offline, package)
     shutil.rmtree(project)
     command = environment.python.with_name("kimi-k3")
     assert len(environment.run(command, "generate", "Who are you?").stdout.split()) > 3
     environment.run(command, "attach", "demo", "toy")
     assert (tmp_path / "toy" / "kernels" / "cpu_matmul.py").exists()
+    environment.run(environment.python, "-m", "pip", "uninstall", "--yes", "kimi-k3")
+    assert not (environment.packages / "kimi_k3").exists()  # Anything left there would hide an editable install.
+
+
+def test_the_tests_import_the_checkout_beside_a_folder_that_an_install_left(tmp_path):
+    (tmp_path / "kimi_k3" / "kernels" / "__pycache__").mkdir(parents=True)
+    code = f"import sys; sys.path.insert(0, {str(tmp_path)!r}); import kimi_k3; print(kimi_k3.__file__)"
+    assert python("-c", code).strip() == str(ROOT / "__init__.py")

@@ -1,0 +1,72 @@
+"""What version 0.1.0 wrote opens with the same logits. make_release_data.py made the archive."""
+
+import json
+import os
+import tarfile
+
+import pytest
+from helpers import DATA, assert_equal, digests, load, logits
+from make_release_data import ADAPTERS, CACHED_TOKENS
+from peft import PeftModel
+from safetensors.torch import load_file
+
+from kimi_k3 import KimiK3Cache
+from kimi_k3.cli.main import main
+from kimi_k3.remote_code import MODELING, needed_files
+
+
+@pytest.fixture
+def released(tmp_path):
+    with tarfile.open(DATA / "release-0.1.0.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    # `prepare` knows its source by the shards' exact times, which an archive does not keep.
+    for name, (_, time) in json.loads((tmp_path / "prepared" / "prepared.json").read_text())["source"].items():
+        os.utime(tmp_path / "source" / name, ns=(time, time))
+    return tmp_path
+
+
+def assert_logits(model, released, name, cache_file=None):
+    expected = load_file(released / "expected.safetensors")
+    start = 0 if cache_file is None else CACHED_TOKENS
+    cache = None if cache_file is None else KimiK3Cache.load(cache_file, model)
+    found = logits(model, expected["input_ids"][:, start:], past_key_values=cache)
+    assert_equal(found, expected[name][:, start:], 1e-5)
+
+
+@pytest.mark.parametrize("name", ["attached", "prepared", "saved"])
+def test_checkpoints(released, backend, name):
+    assert_logits(load(released / name, backend=backend), released, name)
+
+
+def test_a_cache_file(released, backend):
+    assert_logits(load(released / "attached", backend=backend), released, "attached", released / "cache.safetensors")
+
+
+@pytest.mark.parametrize("name", ADAPTERS)
+def test_adapters_and_the_cache_files_made_with_them(released, backend, name):
+    model = PeftModel.from_pretrained(load(released / "attached", backend=backend), released / name)
+    assert_logits(model, released, name)
+    assert_logits(model, released, name, released / name / "cache.safetensors")
+
+
+@pytest.mark.parametrize("name", ["attached", "prepared", "saved"])
+def test_an_update_removes_our_old_code_and_nothing_else(released, name):
+    folder = released / name
+    (folder / "train.py").write_text("print('a script of my own')")
+    (folder / "kernels" / "my_matmul.py").write_bytes((folder / "kernels" / "cpu_ops.py").read_bytes())
+    (folder / "moe.py").write_text((folder / "moe.py").read_text() + "# An edit of my own.\n")
+    before = digests(folder)
+
+    if name == "attached":
+        assert main(["attach", str(released / "source"), str(folder)]) == 0
+    elif name == "prepared":
+        assert main(["prepare", str(released / "source"), str(folder), "--bits=4"]) == 0
+    else:
+        load(folder).save_pretrained(folder)
+
+    after = digests(folder)
+    code = {path.as_posix() for path in after if path.suffix == ".py"}
+    assert code == {*needed_files(MODELING), "train.py", "kernels/my_matmul.py", "moe.py"}
+    data = [path for path in before if path.suffix != ".py"]
+    assert all(path in after and (name == "saved" or after[path] == before[path]) for path in data)
+    assert_logits(load(folder), released, name)
