@@ -6,6 +6,7 @@ documents for models to define, such as `_init_weights` and `_no_split_modules`,
 
 import dataclasses
 import functools
+import os
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
@@ -15,7 +16,7 @@ from torch import Tensor, nn
 from transformers import GenerationConfig, GenerationMixin, PreTrainedConfig, PreTrainedModel
 from transformers.cache_utils import Cache
 from transformers.modeling_outputs import MoeModelOutputWithPast
-from transformers.utils import ModelOutput
+from transformers.utils import ModelOutput, cached_file
 
 # transformers renamed `past_key_values` to `cache` between the versions that we support.
 CACHE_KEYS = ("cache", "past_key_values")
@@ -128,3 +129,8 @@ class GenerationHooks(GenerationMixin):
             return super()._assisted_decoding(
                 input_ids, generation_config=generation_config, inputs_tensor=inputs_tensor, **kwargs
             )
+
+
+def find_optional_file(name_or_path: str | os.PathLike[str], filename: str, **hub_options: Any) -> str | None:
+    """Return the local path of a file in a folder or a Hub repository, or None if it has no such file."""
+    return cached_file(name_or_path, filename, _raise_exceptions_for_missing_entries=False, **hub_options)
