@@ -1,9 +1,9 @@
-"""Kimi-K3 for transformers. The classes are imported on first use, so that the command starts quickly."""
+"""Kimi-K3 for transformers. The public names are imported on first use, so that the command line starts quickly."""
 
 from importlib import import_module
 from typing import Any
 
-_HOMES = {
+_DEFINING_MODULES = {
     "CacheGroup": "cache.model_cache",
     "KimiK3Cache": "cache.model_cache",
     "KimiK3Config": "configuration_kimi_k3",
@@ -16,10 +16,11 @@ _HOMES = {
     "read_chats": "training.chat_data",
     "TikTokenTokenizer": "tokenization_kimi",
 }
-__all__ = list(_HOMES)
+__all__ = list(_DEFINING_MODULES)
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _DEFINING_MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f".{_HOMES[name]}", __name__), name)
+    module = import_module(f".{_DEFINING_MODULES[name]}", __name__)
+    return getattr(module, name)

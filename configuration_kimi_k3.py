@@ -1,92 +1,119 @@
-"""Kimi-K3's configuration, with the keys of the released `config.json`."""
+"""Kimi-K3's configuration, with the keys of the released `config.json`.
+
+transformers saves this file by itself, so it must have no relative imports.
+"""
 
 import json
 import math
 from collections import Counter
 from typing import Any
 
-from transformers import PreTrainedConfig
+from transformers import GenerationConfig, PreTrainedConfig
 
-KDA, MLA = "linear_attention", "full_attention"
+# These are transformers' names for the two kinds of attention layer, as `layer_types` lists them.
+KDA = "linear_attention"
+MLA = "full_attention"
+
+# The released `text_config` has this `model_type`. transformers has a model of that name, without K3's features, so
+# we never save it at the top level.
 NESTED_TEXT_TYPE = "kimi_linear"
-MERGE_SIZE = 2  # a square of patches with this side becomes one token
+
+MERGE_SIZE = 2  # A square of image patches with this side becomes one token.
+
 RELEASED_VOCAB_SIZE = 163840
 RELEASED_TOKEN_IDS = {"bos_token_id": 163584, "eos_token_id": 163586, "pad_token_id": 163839}
-# The 0.40B checkpoints carry these, which are '"', "#" and "!" in the released vocabulary.
-STRAY_TOKEN_IDS = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
+# The 0.40B checkpoints carry these ids, which are '"', "#" and "!" in the released vocabulary.
+WRONG_TOKEN_IDS = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
 
-SIZES = (
-    *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"),
-    *("num_attention_heads", "kv_lora_rank", "qk_nope_head_dim", "v_head_dim"),
-    *("num_experts_per_token", "moe_intermediate_size", "moe_layer_freq", "num_expert_group", "topk_group"),
-)
-OPTIONAL_SIZES = (
-    *("attn_res_block_size", "q_lora_rank", "qk_rope_head_dim"),
-    *("num_experts", "num_shared_experts", "routed_expert_hidden_size", "first_k_dense_replace"),
-)
-KDA_SIZES = ("num_heads", "head_dim", "short_conv_kernel_size")
+# The keys of these three, in this order, feed the hash that cache files store. Changing them invalidates those files.
+CHOICES = {"hidden_act": ("situ", "silu"), "moe_router_activation_func": ("sigmoid", "softmax")}
 SITU_LIMITS = ("activation_situ_beta", "activation_situ_linear_beta")
 SWITCHES = ("mla_use_nope", "mla_use_output_gate", "latent_moe_use_norm", "moe_renormalize")
-SHARED_KEYS = ("dtype", "quantization_config", "dsa_config")  # these may stand at either level
+
+# Each size must be a positive integer. An optional one may also be None or 0.
+REQUIRED_SIZES = (
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "kv_lora_rank",
+    "qk_nope_head_dim",
+    "v_head_dim",
+    "num_experts_per_token",
+    "moe_intermediate_size",
+    "moe_layer_freq",
+    "num_expert_group",
+    "topk_group",
+)
+OPTIONAL_SIZES = (
+    "attn_res_block_size",
+    "q_lora_rank",
+    "qk_rope_head_dim",
+    "num_experts",
+    "num_shared_experts",
+    "routed_expert_hidden_size",
+    "first_k_dense_replace",
+)
+RELEASED_KDA_SIZES = {"num_heads": 96, "head_dim": 128, "short_conv_kernel_size": 4}
+RELEASED_MLA_INTERVAL = 4
+
+SHARED_KEYS = ("dtype", "quantization_config", "dsa_config")  # These may stand at the top level or in `text_config`.
 DTYPE_NAMES = ("bfloat16", "float32", "float16", "float64", "half", "float", "double")
-CHOICES = {"hidden_act": ("situ", "silu"), "moe_router_activation_func": ("sigmoid", "softmax")}
-
-
-def require(condition: object, message: str) -> None:
-    if not condition:
-        raise ValueError(f"Kimi-K3 config: {message}")
-
-
-def mend_token_ids(settings: object, vocab_size: int) -> None:
-    """Give a config or a generation config the released control ids in place of the 0.40B checkpoints' own."""
-    if vocab_size == RELEASED_VOCAB_SIZE:
-        for key, stray in STRAY_TOKEN_IDS.items():
-            if getattr(settings, key, None) in (stray, [stray]):
-                setattr(settings, key, RELEASED_TOKEN_IDS[key])
-
-
-def take_packed_format(keys: dict[str, Any]) -> dict[str, Any] | None:
-    """Remove the MXFP4 description from `keys`, where transformers would have every expert decoded."""
-    described = keys.get("quantization_config")
-    if not isinstance(described, dict) or described.get("quant_method") == "bitsandbytes":
-        return None
-    method, form = described.get("quant_method"), described.get("format") or described.get("quant_algo")
-    require(
-        (method, form) == ("compressed-tensors", "mxfp4-pack-quantized"),
-        f"quantization_config asks for {method} ({form}). NVFP4, FP8 and other formats are not implemented, only MXFP4",
-    )
-    return keys.pop("quantization_config")
-
-
-def check_dtype(dtype: object) -> None:
-    require(not isinstance(dtype, str) or dtype in DTYPE_NAMES, f"dtype is {dtype!r}, and must be one of {DTYPE_NAMES}")
-
-
-def refuse_variants(config: PreTrainedConfig) -> None:
-    require(getattr(config, "dsa_config", None) is None, "dsa_config marks Kimi-K3.1, which is not implemented")
-    require(
-        not getattr(config, "num_nextn_predict_layers", 0),
-        "num_nextn_predict_layers is above 0, and multi-token prediction layers are not implemented",
-    )
-
-
-def stored_json(text: str) -> str:
-    """A config's JSON with the names that the released files use."""
-    keys = json.loads(text)
-    text_keys = keys.get("text_config", keys)
-    if text_keys is not keys:
-        text_keys["model_type"] = NESTED_TEXT_TYPE
-    if packed_format := text_keys.pop("packed_format", None):
-        # A bitsandbytes trunk needs the usual key for itself.
-        text_keys["packed_format" if "quantization_config" in text_keys else "quantization_config"] = packed_format
-    return json.dumps(keys, indent=2, sort_keys=True) + "\n"
 
 
 class KimiK3TextConfig(PreTrainedConfig):
     """The language model. Sizes default to the released ones, and each of K3's additions to Kimi-Linear to off.
 
-    `linear_attn_config` holds KDA's `num_heads`, `head_dim` and `short_conv_kernel_size`, the lists `kda_layers` and
-    `full_attn_layers` (counted from 1), and optionally `gate_lower_bound` and `use_full_rank_gate`.
+    A layer has one of two kinds of attention, KDA or MLA, and then either a dense MLP or a mixture of experts (MoE).
+
+    The residual stream:
+        vocab_size, hidden_size, num_hidden_layers, rms_norm_eps: These have their usual meanings.
+        attn_res_block_size: Turns on attention residuals. The layers' outputs are summed in blocks of this many layers,
+            and each layer reads a learned, softmax-weighted mix of the blocks in place of their plain sum.
+
+    The MLPs, dense or expert:
+        intermediate_size: The width of a dense MLP.
+        hidden_act: "silu" is `silu(gate) * up`. "situ" is `a * tanh(gate / a) * sigmoid(gate) * b * tanh(up / b)`,
+            which is bounded. The default is "situ" if `a` or `b` is set.
+        activation_situ_beta: This is `a`, which is 1 if unset.
+        activation_situ_linear_beta: This is `b`. If it is unset, `up` is left as it is.
+
+    KDA (Kimi Delta Attention), a linear attention with a state of fixed size. Its keys are in `linear_attn_config`:
+        num_heads, head_dim: Each head's state is a `[head_dim, head_dim]` matrix.
+        short_conv_kernel_size: The width of the causal convolution over the queries, keys and values.
+        kda_layers, full_attn_layers: The layers with KDA and those with MLA, counted from 1.
+        gate_lower_bound: If set, the state's log-decay is this negative number times a sigmoid, not a softplus.
+        use_full_rank_gate: If true, the output gate is one matrix, not a product of two of low rank.
+
+    MLA (multi-head latent attention), a softmax attention that caches one small latent vector for each token:
+        num_attention_heads: The number of heads.
+        q_lora_rank: If set, the queries are projected through a bottleneck of this width.
+        kv_lora_rank: The width of the latent from which each head's keys and values are computed.
+        qk_nope_head_dim, qk_rope_head_dim: The widths of a key's two parts: the head's own, and one that all share.
+        v_head_dim: The width of a head's values.
+        mla_use_nope: Must be true. There is no position encoding, so even the "rope" part is never rotated.
+        mla_use_output_gate: Whether the heads' output is multiplied by a sigmoid gate.
+
+    The experts:
+        num_experts: The number of routed experts in a layer. If it is unset, every layer has a dense MLP.
+        first_k_dense_replace, moe_layer_freq: Layer `i`, counted from 0, has experts if `i` is at least the first and a
+            multiple of the second.
+        moe_intermediate_size: The width of an expert.
+        num_shared_experts: Every token also goes through one MLP that is as wide as this many experts.
+        routed_expert_hidden_size: If set, the routed experts work in a latent space of this width.
+        latent_moe_use_norm: Whether the sum of the routed experts' outputs is normalized.
+        packed_format: The checkpoint's `quantization_config`, if that describes MXFP4 experts. It is kept under this
+            name because transformers would otherwise have every expert decoded, and is saved under its own again.
+
+    The router:
+        num_experts_per_token: How many routed experts a token goes through.
+        moe_router_activation_func: "sigmoid" or "softmax", which turns the router's logits into scores.
+        num_expert_group, topk_group: The experts form groups, and a token chooses only within its best `topk_group`.
+        moe_renormalize: Whether the chosen experts' scores are divided by their sum to give their weights.
+        routed_scaling_factor: A factor on those weights.
+
+    The remaining keys have transformers' usual meanings.
     """
 
     model_type = "kimi_k3_text"
@@ -102,7 +129,7 @@ class KimiK3TextConfig(PreTrainedConfig):
     activation_situ_beta: float | None = None
     activation_situ_linear_beta: float | None = None
 
-    linear_attn_config: Any = None
+    linear_attn_config: Any = None  # It is always a dict once the config is built.
     num_attention_heads: int = 96
     q_lora_rank: int | None = None
     kv_lora_rank: int = 512
@@ -136,130 +163,243 @@ class KimiK3TextConfig(PreTrainedConfig):
     eos_token_id: int | list[int] | None = None
     pad_token_id: int | None = None
 
-    def __post_init__(self, **keys: Any) -> None:
-        for derived in ("model_type", "layer_types"):
-            keys.pop(derived, None)
-        self.packed_format = take_packed_format(keys) or self.packed_format
+    def __post_init__(self, **kwargs: Any) -> None:
+        # The class decides these two, whatever a file says.
+        kwargs.pop("model_type", None)
+        kwargs.pop("layer_types", None)
+        self.packed_format = _pop_packed_format(kwargs) or self.packed_format
         if self.linear_attn_config is None:
-            layers = range(1, self.num_hidden_layers + 1)
-            self.linear_attn_config = dict(zip(KDA_SIZES, (96, 128, 4), strict=True)) | {
-                "kda_layers": [number for number in layers[:-1] if number % 4],
-                "full_attn_layers": [number for number in layers if number % 4 == 0 or number == layers[-1]],
-            }
+            self.linear_attn_config = _default_linear_attn_config(self.num_hidden_layers)
         if self.hidden_act is None:
             self.hidden_act = "situ" if any(getattr(self, key) for key in SITU_LIMITS) else "silu"
         mend_token_ids(self, self.vocab_size)
-        self.check_sizes()
-        check_dtype(self.dtype)
-        super().__post_init__(**keys)
+
+        # The base class reads the sizes and the dtype, and would fail on bad ones without naming the key.
+        self._check_sizes()
+        _check_dtype(self.dtype)
+        super().__post_init__(**kwargs)
         self.check()
 
     @classmethod
     def get_config_dict(cls, *args: Any, **kwargs: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The text model's keys. A whole checkpoint's others, such as `vision_config`, stay in `outer_config`."""
-        keys, unused = super().get_config_dict(*args, **kwargs)
-        if "text_config" in keys:
-            shared = {key: value for key in SHARED_KEYS if (value := keys.pop(key, None)) is not None}
-            keys = keys.pop("text_config") | shared | {"outer_config": keys}
-        if keys.get("model_type") == NESTED_TEXT_TYPE:
-            keys["model_type"] = cls.model_type
-        require(keys.get("model_type") == cls.model_type, f"model_type is {keys.get('model_type')!r}, not Kimi-K3's")
-        return keys, unused
+        """Read the text model's keys, from a text-only or a whole checkpoint.
+
+        A whole checkpoint's other keys, such as `vision_config`, are kept under `outer_config`.
+        """
+        config_dict, unused_kwargs = super().get_config_dict(*args, **kwargs)
+        if "text_config" in config_dict:
+            outer_config = config_dict
+            config_dict = dict(outer_config.pop("text_config"))
+            for key in SHARED_KEYS:
+                value = outer_config.pop(key, None)
+                if value is not None:
+                    config_dict[key] = value
+            config_dict["outer_config"] = outer_config
+        if config_dict.get("model_type") == NESTED_TEXT_TYPE:
+            config_dict["model_type"] = cls.model_type
+        _check_model_type(config_dict, cls.model_type)
+        return config_dict, unused_kwargs
 
     def to_json_string(self, use_diff: bool = True) -> str:
-        return stored_json(super().to_json_string(use_diff))
+        return _with_released_names(super().to_json_string(use_diff))
 
     @property
     def layer_types(self) -> list[str]:
+        """Each layer's kind of attention, `KDA` or `MLA`."""
         kda_layers = set(self.linear_attn_config["kda_layers"])
-        return [KDA if index + 1 in kda_layers else MLA for index in range(self.num_hidden_layers)]
+        return [KDA if number in kda_layers else MLA for number in range(1, self.num_hidden_layers + 1)]
 
-    def is_moe_layer(self, index: int) -> bool:
-        return bool(self.num_experts) and index >= (self.first_k_dense_replace or 0) and not index % self.moe_layer_freq
+    def is_moe_layer(self, layer_idx: int) -> bool:
+        """Tell whether a layer, counted from 0, has experts in place of a dense MLP."""
+        if not self.num_experts:
+            return False
+        return layer_idx >= (self.first_k_dense_replace or 0) and layer_idx % self.moe_layer_freq == 0
 
     def check(self) -> None:
         """Raise a ValueError that names a contradictory or unsupported key."""
-        refuse_variants(self)
-        self.check_sizes()
-        for key, allowed in CHOICES.items():
-            require(getattr(self, key) in allowed, f"{key} is {getattr(self, key)!r}, and must be one of {allowed}")
-        for key in SWITCHES:
-            require(getattr(self, key) in (True, False, None), f"{key} is {getattr(self, key)!r}, not true or false")
-        require(self.mla_use_nope, "mla_use_nope must be true: rotary positions are not implemented")
-        for key in ("rms_norm_eps", "routed_scaling_factor", *(key for key in SITU_LIMITS if getattr(self, key))):
-            value = getattr(self, key)
-            is_positive = isinstance(value, int | float) and 0 < value < math.inf
-            require(is_positive, f"{key} is {value!r}, and must be a positive, finite number")
-        bound = self.linear_attn_config.get("gate_lower_bound")
-        require(
-            bound is None or (isinstance(bound, int | float) and bound < 0),
-            f"linear_attn_config.gate_lower_bound is {bound!r}, and must be a negative number",
-        )
+        _refuse_unimplemented_variants(self)
+        self._check_sizes()
+        self._check_choices()
+        self._check_real_numbers()
         if self.num_experts:
-            self.check_routing(self.num_experts)
+            self._check_routing(self.num_experts)
 
-    def check_sizes(self) -> None:
-        kda = self.linear_attn_config
-        require(isinstance(kda, dict), f"linear_attn_config is {kda!r}, and must be an object")
-        sizes = {key: getattr(self, key) for key in SIZES}
+    def _check_sizes(self) -> None:
+        kda_config = self.linear_attn_config
+        require(isinstance(kda_config, dict), f"linear_attn_config is {kda_config!r}, and must be an object")
+        sizes = {key: getattr(self, key) for key in REQUIRED_SIZES}
         sizes |= {key: getattr(self, key) for key in OPTIONAL_SIZES if getattr(self, key)}
-        sizes |= {f"linear_attn_config.{key}": kda.get(key) for key in KDA_SIZES}
+        sizes |= {f"linear_attn_config.{key}": kda_config.get(key) for key in RELEASED_KDA_SIZES}
         for key, size in sizes.items():
             require(isinstance(size, int) and size > 0, f"{key} is {size!r}, and must be a positive integer")
-        lists = kda.get("kda_layers"), kda.get("full_attn_layers")
-        named = [number for numbers in lists if isinstance(numbers, list | tuple) for number in numbers]
+
+        layer_lists = [kda_config.get("kda_layers"), kda_config.get("full_attn_layers")]
+        named_layers: list[int] = []
+        for layer_list in layer_lists:
+            if isinstance(layer_list, list | tuple):
+                named_layers += layer_list
         require(
-            None not in lists and Counter(named) == Counter(range(1, self.num_hidden_layers + 1)),
+            None not in layer_lists and Counter(named_layers) == Counter(range(1, self.num_hidden_layers + 1)),
             "linear_attn_config's kda_layers and full_attn_layers must together name each layer from 1 to "
             f"num_hidden_layers ({self.num_hidden_layers}) once",
         )
 
-    def check_routing(self, experts: int) -> None:
-        groups, kept = self.num_expert_group, self.topk_group
-        if groups > kept:
-            require(
-                experts % groups == 0 and experts >= 2 * groups,
-                f"num_expert_group ({groups}) must divide num_experts ({experts}) into groups of two or more",
-            )
-            experts = experts // groups * kept
+    def _check_choices(self) -> None:
+        for key, allowed in CHOICES.items():
+            value = getattr(self, key)
+            require(value in allowed, f"{key} is {value!r}, and must be one of {allowed}")
+        for key in SWITCHES:
+            value = getattr(self, key)
+            require(value in (True, False, None), f"{key} is {value!r}, not true or false")
+        require(self.mla_use_nope, "mla_use_nope must be true: rotary positions are not implemented")
+
+    def _check_real_numbers(self) -> None:
+        given_limits = [key for key in SITU_LIMITS if getattr(self, key)]
+        for key in ("rms_norm_eps", "routed_scaling_factor", *given_limits):
+            value = getattr(self, key)
+            is_positive = isinstance(value, int | float) and 0 < value < math.inf
+            require(is_positive, f"{key} is {value!r}, and must be a positive, finite number")
+        lower_bound = self.linear_attn_config.get("gate_lower_bound")
         require(
-            self.num_experts_per_token <= experts,
-            f"num_experts_per_token is {self.num_experts_per_token}, but num_experts and topk_group leave {experts}",
+            lower_bound is None or (isinstance(lower_bound, int | float) and lower_bound < 0),
+            f"linear_attn_config.gate_lower_bound is {lower_bound!r}, and must be a negative number",
+        )
+
+    def _check_routing(self, num_experts: int) -> None:
+        """Check that a token has enough experts to choose from, once all but its best groups are ruled out."""
+        num_groups = self.num_expert_group
+        num_candidates = num_experts
+        if num_groups > self.topk_group:
+            # A group is ranked by the sum of its two best scores, so it needs two experts.
+            require(
+                num_experts % num_groups == 0 and num_experts >= 2 * num_groups,
+                f"num_expert_group ({num_groups}) must divide num_experts ({num_experts}) into groups of two or more",
+            )
+            num_candidates = num_experts // num_groups * self.topk_group
+        require(
+            self.num_experts_per_token <= num_candidates,
+            f"num_experts_per_token is {self.num_experts_per_token}, "
+            f"but num_experts and topk_group leave {num_candidates}",
         )
 
 
 class KimiK3Config(PreTrainedConfig):
-    """A whole checkpoint: `text_config`, and `vision_config`, which is kept as it is."""
+    """A whole checkpoint: the language model, and the vision tower if there is one.
+
+    Keys:
+        text_config: A `KimiK3TextConfig`, or a dict of its keys.
+        vision_config: The keys of the vision tower and its projector. They are kept as they are, and checked when the
+            tower is built.
+        media_placeholder_token_id: The id of `<|media_pad|>`, whose embeddings the images' features replace.
+    """
 
     model_type = "kimi_k3"
     sub_configs = {"text_config": KimiK3TextConfig}
     keys_to_ignore_at_inference = KimiK3TextConfig.keys_to_ignore_at_inference
 
-    text_config: Any = None
+    text_config: Any = None  # It is always a `KimiK3TextConfig` once the config is built.
     vision_config: dict[str, Any] | None = None
     media_placeholder_token_id: int = 163605
     output_router_logits: bool = False
     tie_word_embeddings: bool = False
 
-    def __post_init__(self, **keys: Any) -> None:
+    def __post_init__(self, **kwargs: Any) -> None:
         if not isinstance(self.text_config, PreTrainedConfig):
-            self.text_config = KimiK3TextConfig(**self.text_config or {})
-        self.text_config.packed_format = take_packed_format(keys) or self.text_config.packed_format
-        check_dtype(self.dtype)
-        super().__post_init__(**keys)
+            self.text_config = KimiK3TextConfig(**(self.text_config or {}))
+        self.text_config.packed_format = _pop_packed_format(kwargs) or self.text_config.packed_format
+        _check_dtype(self.dtype)
+        super().__post_init__(**kwargs)
         mend_token_ids(self, self.text_config.vocab_size)
-        refuse_variants(self)
+        _refuse_unimplemented_variants(self)
 
     @classmethod
     def get_config_dict(cls, *args: Any, **kwargs: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The whole model's keys, from a whole or a text-only checkpoint."""
-        keys, unused = super().get_config_dict(*args, **kwargs)
-        if keys.get("model_type") in (NESTED_TEXT_TYPE, KimiK3TextConfig.model_type):
-            outer = keys.pop("outer_config", {})
-            keys = outer | {"model_type": cls.model_type, "text_config": keys, "dtype": keys.get("dtype")}
-        require(keys.get("model_type") == cls.model_type, f"model_type is {keys.get('model_type')!r}, not Kimi-K3's")
-        require("text_config" in keys, "text_config is missing")
-        return keys, unused
+        """Read the whole model's keys, from a whole or a text-only checkpoint."""
+        config_dict, unused_kwargs = super().get_config_dict(*args, **kwargs)
+        if config_dict.get("model_type") in (NESTED_TEXT_TYPE, KimiK3TextConfig.model_type):
+            text_config = config_dict
+            config_dict = dict(text_config.pop("outer_config", {}))
+            config_dict["model_type"] = cls.model_type
+            config_dict["text_config"] = text_config
+            config_dict["dtype"] = text_config.get("dtype")
+        _check_model_type(config_dict, cls.model_type)
+        require("text_config" in config_dict, "text_config is missing")
+        return config_dict, unused_kwargs
 
     def to_json_string(self, use_diff: bool = True) -> str:
-        return stored_json(super().to_json_string(use_diff))
+        return _with_released_names(super().to_json_string(use_diff))
+
+
+def require(condition: object, message: str) -> None:
+    """Raise a ValueError about the config unless the condition is true."""
+    if not condition:
+        raise ValueError(f"Kimi-K3 config: {message}")
+
+
+def mend_token_ids(config: PreTrainedConfig | GenerationConfig, vocab_size: int) -> None:
+    """Replace the wrong BOS, EOS and padding ids of the 0.40B checkpoints with the released ones."""
+    if vocab_size != RELEASED_VOCAB_SIZE:
+        return
+    for key, wrong_id in WRONG_TOKEN_IDS.items():
+        if getattr(config, key, None) in (wrong_id, [wrong_id]):
+            setattr(config, key, RELEASED_TOKEN_IDS[key])
+
+
+def _default_linear_attn_config(num_hidden_layers: int) -> dict[str, Any]:
+    """Return the released sizes and pattern of layers, in which every fourth layer and the last one have MLA."""
+    numbers = range(1, num_hidden_layers + 1)
+    mla_layers = [number for number in numbers if number % RELEASED_MLA_INTERVAL == 0 or number == num_hidden_layers]
+    kda_layers = [number for number in numbers if number not in mla_layers]
+    return {**RELEASED_KDA_SIZES, "kda_layers": kda_layers, "full_attn_layers": mla_layers}
+
+
+def _pop_packed_format(kwargs: dict[str, Any]) -> dict[str, Any] | None:
+    """Remove and return a `quantization_config` that describes MXFP4, and refuse one for any other packed format.
+
+    Left in place, it would make transformers decode every expert. One for bitsandbytes stays, for transformers to use.
+    """
+    quantization = kwargs.get("quantization_config")
+    if not isinstance(quantization, dict) or quantization.get("quant_method") == "bitsandbytes":
+        return None
+    method = quantization.get("quant_method")
+    weight_format = quantization.get("format") or quantization.get("quant_algo")
+    require(
+        method == "compressed-tensors" and weight_format == "mxfp4-pack-quantized",
+        f"quantization_config asks for {method} ({weight_format}). "
+        "NVFP4, FP8 and other formats are not implemented, only MXFP4",
+    )
+    return kwargs.pop("quantization_config")
+
+
+def _with_released_names(config_json: str) -> str:
+    """Rewrite a config's JSON with the nested model type and the key for MXFP4 that the released files have."""
+    config_dict = json.loads(config_json)
+    if "text_config" in config_dict:
+        text_config = config_dict["text_config"]
+        text_config["model_type"] = NESTED_TEXT_TYPE
+    else:
+        text_config = config_dict
+    packed_format = text_config.pop("packed_format", None)
+    if packed_format:
+        # If bitsandbytes quantized the other weights, it needs the usual key for itself.
+        key = "packed_format" if "quantization_config" in text_config else "quantization_config"
+        text_config[key] = packed_format
+    return json.dumps(config_dict, indent=2, sort_keys=True) + "\n"
+
+
+def _check_model_type(config_dict: dict[str, Any], expected: str) -> None:
+    model_type = config_dict.get("model_type")
+    require(model_type == expected, f"model_type is {model_type!r}, not Kimi-K3's")
+
+
+def _check_dtype(dtype: object) -> None:
+    if isinstance(dtype, str):
+        require(dtype in DTYPE_NAMES, f"dtype is {dtype!r}, and must be one of {DTYPE_NAMES}")
+
+
+def _refuse_unimplemented_variants(config: PreTrainedConfig) -> None:
+    require(getattr(config, "dsa_config", None) is None, "dsa_config marks Kimi-K3.1, which is not implemented")
+    require(
+        not getattr(config, "num_nextn_predict_layers", 0),
+        "num_nextn_predict_layers is above 0, and multi-token prediction layers are not implemented",
+    )

@@ -1,167 +1,285 @@
-"""Kimi-K3's processor: chats or texts with pictures become ids, with one placeholder for each row of features."""
+"""Kimi-K3's processor, which turns chats or texts with images into the model's inputs.
+
+An image appears in the prompt as `<|media_begin|>image WIDTHxHEIGHT<|media_content|>`, then one `<|media_pad|>` for
+each row of features that the vision tower will give it, then `<|media_end|>`. The release writes a single pad and
+expands it inside the model. Repeating it here lets masks, labels and caches keep one length.
+"""
 
 import json
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 from transformers import BatchFeature, ProcessorMixin
-from transformers.utils import cached_file
 
-from .chat.chat_format import IMAGE_PLACEHOLDER, as_chats, image_parts
-from .chat.pictures import SETTINGS, ImageProcessor, Picture
+from .chat.chat_format import IMAGE_PLACEHOLDER, image_parts
+from .chat.messages import Conversations, Message, as_batch
+from .chat.pictures import DEFAULT_SETTINGS, ImageProcessor, Picture
 from .configuration_kimi_k3 import MERGE_SIZE
+from .internals.transformers import find_optional_file
 from .remote_code import PROCESSOR_FILE
 from .tokenization_kimi import TikTokenTokenizer
 
-PAD = "<|media_pad|>"
-IMAGE_PROMPT = "<|media_begin|>image {}x{}<|media_content|>" + PAD + "<|media_end|>"
-SOURCE_KEYS = ("image", "image_url", "url", "path", "base64")
+MEDIA_PAD = "<|media_pad|>"
+IMAGE_PROMPT = "<|media_begin|>image {width}x{height}<|media_content|>" + MEDIA_PAD + "<|media_end|>"
+IMAGE_SOURCE_KEYS = ("image", "image_url", "url", "path", "base64")  # A content part holds its image under one of them.
+
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "token", "revision", "subfolder")
 TOKENIZER_OPTIONS = ("padding_side", "truncation_side", "model_max_length", "split_special_tokens")
-SHAPE_OPTIONS = ("padding", "padding_side", "truncation", "max_length", "pad_to_multiple_of", "return_attention_mask")
+PADDING_OPTIONS = ("padding", "padding_side", "truncation", "max_length", "pad_to_multiple_of", "return_attention_mask")
+
+# One prompt's `input_ids`, and perhaps its `assistant_masks`, with no padding and a single pad token for each image.
+EncodedPrompt = Mapping[str, list[int]]
+
+
+class ProcessedImage(NamedTuple):
+    """What one image adds to the model's inputs."""
+
+    prompt: str  # This is `IMAGE_PROMPT` with the image's size before scaling.
+    patches: Tensor  # [rows, columns, 3, patch_size, patch_size]
+
+    @property
+    def num_tokens(self) -> int:
+        rows, columns = self.patches.shape[:2]
+        return rows * columns // MERGE_SIZE**2
 
 
 class KimiK3Processor(ProcessorMixin):
+    """The tokenizer together with an image processor.
+
+    Besides the tokenizer's outputs, a batch with images has `pixel_values`, `[patches, 3, patch_size, patch_size]`,
+    and `grid_thws`, `[images, 3]`, which holds 1 and the numbers of rows and columns of each image's patches.
+    """
+
     image_token = IMAGE_PLACEHOLDER
     model_input_names = ["input_ids", "attention_mask", "pixel_values", "grid_thws"]
 
     def __init__(self, tokenizer: TikTokenTokenizer, media_proc_cfg: Mapping[str, Any] | None = None) -> None:
-        self.tokenizer, self.chat_template = tokenizer, tokenizer.chat_template
+        self.tokenizer = tokenizer
+        self.chat_template = tokenizer.chat_template
         self.image_processor = ImageProcessor(media_proc_cfg or {})
-        self.image_token_id = tokenizer.convert_tokens_to_ids(PAD)
+        self.image_token_id = tokenizer.convert_tokens_to_ids(MEDIA_PAD)
 
     @classmethod
-    def from_pretrained(cls, pretrained_model_name_or_path: Any, **kwargs: Any) -> "KimiK3Processor":
-        """Keywords for an image setting, such as `in_patch_limit`, change it. Those for a model are ignored."""
-        source, hub = pretrained_model_name_or_path, take(kwargs, HUB_OPTIONS)
-        path = cached_file(source, PROCESSOR_FILE, _raise_exceptions_for_missing_entries=False, **hub)
-        try:
-            settings = dict(json.loads(Path(path).read_bytes()).get("media_proc_cfg", {})) if path else {}
-        except (ValueError, TypeError, AttributeError) as error:
-            raise ValueError(f"{path} is not a JSON object with the settings under media_proc_cfg: {error}") from error
-        tokenizer = TikTokenTokenizer.from_pretrained(source, **hub, **take(kwargs, TOKENIZER_OPTIONS))
-        tokenizer.padding_side = tokenizer.init_kwargs.get("padding_side", "left")  # as batches need in `generate`
-        return cls(tokenizer, settings | take(kwargs, SETTINGS))
+    def from_pretrained(cls, pretrained_model_name_or_path: str | os.PathLike[str], **kwargs: Any) -> "KimiK3Processor":
+        """Load a processor. Keywords such as `in_patch_limit` change an image setting, and a model's are ignored."""
+        hub_options = _pop_options(kwargs, HUB_OPTIONS)
+        settings = _read_image_settings(pretrained_model_name_or_path, hub_options)
+        settings |= _pop_options(kwargs, DEFAULT_SETTINGS)
 
-    def save_pretrained(self, save_directory: str | os.PathLike[str], push_to_hub: bool = False, **_: Any) -> list[str]:
+        tokenizer_options = _pop_options(kwargs, TOKENIZER_OPTIONS)
+        tokenizer = TikTokenTokenizer.from_pretrained(pretrained_model_name_or_path, **hub_options, **tokenizer_options)
+        # `generate` needs a batch to be padded on the left, so that is the default here.
+        tokenizer.padding_side = tokenizer.init_kwargs.get("padding_side", "left")
+        return cls(tokenizer, settings)
+
+    def save_pretrained(
+        self, save_directory: str | os.PathLike[str], push_to_hub: bool = False, **kwargs: Any
+    ) -> list[str]:
         if push_to_hub:
             raise ValueError("Save first, then call processor.push_to_hub(repo_id)")
-        files = self.tokenizer.save_pretrained(save_directory)
+        tokenizer_files = self.tokenizer.save_pretrained(save_directory)
         self.image_processor.save_pretrained(save_directory)
-        return [*files, str(Path(save_directory, PROCESSOR_FILE))]
+        return [*tokenizer_files, str(Path(save_directory, PROCESSOR_FILE))]
 
     def __call__(
-        self, images: Any = None, text: Any = None, messages: Any = None, return_tensors: Any = "pt", **kwargs: Any
+        self,
+        images: object = None,
+        text: str | Sequence[str] | None = None,
+        messages: Conversations | None = None,
+        return_tensors: str | None = "pt",
+        **kwargs: Any,
     ) -> BatchFeature:
-        """Either `messages`, which get a generation prompt, or `text` with an `image_token` for each of `images`."""
-        if (text is None) == (messages is None):
-            raise ValueError("Pass either messages=, or text= with its images=")
-        if messages is not None:
-            kwargs.setdefault("add_generation_prompt", not kwargs.get("continue_final_message"))
-            options = {"tokenize": True, "return_dict": True, "return_tensors": return_tensors}
-            return self.apply_chat_template(messages, images=images, **options | kwargs)
-        shape, sources = take_shape(kwargs), list(flattened(images))
-        texts = [part.split(self.image_token) for part in ([text] if isinstance(text, str) else text)]
-        if (wanted := sum(len(parts) - 1 for parts in texts)) != len(sources):
-            raise ValueError(
-                f"The text holds {self.image_token} {wanted} times, for {len(sources)} images. "
-                "To ask about an image, pass a chat with a part of the type 'image'"
-            )
-        if any(PAD in part for parts in texts for part in parts) and sources:
-            raise ValueError(f"The text holds {PAD}, which the processor writes itself. Use {self.image_token}")
-        (prompts, patches), rows = self.read(sources), []
-        for parts in texts:
-            rows.append(self.tokenizer.encode(parts[0], **kwargs))
-            for part in parts[1:]:
-                rows[-1] += self.tokenizer.encode(prompts.pop(0)) + self.tokenizer.encode(part, **kwargs)
-        return self.assemble([{"input_ids": row} for row in rows], patches, shape, return_tensors)
+        """Encode either `messages`, which get a generation prompt, or `text` with an `image_token` for each image.
+
+        `images` is one source that `Picture` takes, or lists of them, which may be nested.
+        """
+        if messages is not None and text is None:
+            defaults = {
+                "add_generation_prompt": not kwargs.get("continue_final_message"),
+                "tokenize": True,
+                "return_dict": True,
+            }
+            return self.apply_chat_template(messages, images=images, return_tensors=return_tensors, **defaults | kwargs)
+        if text is not None and messages is None:
+            texts = [text] if isinstance(text, str) else list(text)
+            return self._encode_texts(texts, list(_flatten_images(images)), return_tensors, kwargs)
+        raise ValueError("Pass either messages=, or text= with its images=")
 
     def apply_chat_template(
         self,
-        conversation: Any,
+        conversation: Conversations,
         chat_template: str | None = None,
         *,
         tokenize: bool = False,
         return_dict: bool = False,
-        return_tensors: Any = None,
-        images: Any = None,
+        return_tensors: str | None = None,
+        images: object = None,
         processor_kwargs: Mapping[str, Any] | None = None,
         **kwargs: Any,
     ) -> Any:
-        """The tokenizer's method, with the images in the messages. `images` are for the parts that hold none."""
-        kwargs |= {"chat_template": chat_template, **(processor_kwargs or {})}
+        """Do as the tokenizer's method does, and also read the images in the messages.
+
+        An image part that holds no image takes the next of `images`.
+        """
+        kwargs["chat_template"] = chat_template
+        kwargs.update(processor_kwargs or {})
         if not tokenize:
             return self.tokenizer.apply_chat_template(conversation, tokenize=False, **kwargs)
-        shape, spare, rows, patches = take_shape(kwargs), flattened(images), [], []
-        for chat in as_chats(conversation)[0]:
-            parts = image_parts(chat)
-            placed = {place: source_in(part, spare) for place, part in sorted(parts)}
-            prompts, own = self.read([placed[place] for place, _ in parts])
-            rows.append(self.tokenizer.apply_chat_template(chat, image_prompts=prompts, **kwargs))
-            patches += own
-        if next(spare, None) is not None:
+
+        padding_options = _pop_padding_options(kwargs)
+        separate_sources = _flatten_images(images)
+        prompts = []
+        batch_images = []
+        for messages in as_batch(conversation):
+            own_images = [self._process_image(source) for source in _find_sources(messages, separate_sources)]
+            image_prompts = [image.prompt for image in own_images]
+            prompts.append(self.tokenizer.apply_chat_template(messages, image_prompts=image_prompts, **kwargs))
+            batch_images += own_images
+        if next(separate_sources, None) is not None:
             raise ValueError("There are more images than parts of the type 'image' that hold none")
-        inputs = self.assemble(rows, patches, shape, return_tensors)
+
+        inputs = self._collate(prompts, batch_images, padding_options, return_tensors)
         return inputs if return_dict else inputs["input_ids"]
 
-    def read(self, sources: Sequence[Any]) -> tuple[list[str], list[torch.Tensor]]:
-        prompts, patches = [], []
-        for source in sources:
-            image = (source if isinstance(source, Picture) else Picture(source)).upright()
-            prompts.append(IMAGE_PROMPT.format(*image.size))
-            patches.append(self.image_processor.patches(image))
-        return prompts, patches
-
-    def assemble(
-        self, rows: Sequence[Mapping[str, list[int]]], patches: Sequence[torch.Tensor], shape: dict[str, Any], kind: Any
+    def _encode_texts(
+        self, texts: Sequence[str], sources: Sequence[object], return_tensors: str | None, kwargs: dict[str, Any]
     ) -> BatchFeature:
-        """Repeat each image's placeholder, and pad and cut the rows."""
-        counts = [len(image.flatten(0, 1)) // MERGE_SIZE**2 for image in patches]
-        left = iter(counts)
-        repeats = [[next(left, 1) if x == self.image_token_id else 1 for x in row["input_ids"]] for row in rows]
+        """Encode plain texts, with the next image's prompt in place of each `image_token`."""
+        padding_options = _pop_padding_options(kwargs)
+        num_placeholders = sum(text.count(self.image_token) for text in texts)
+        if num_placeholders != len(sources):
+            raise ValueError(
+                f"The text holds {self.image_token} {num_placeholders} times, for {len(sources)} images. "
+                "To ask about an image, pass a chat with a part of the type 'image'"
+            )
+        if sources and any(MEDIA_PAD in text for text in texts):
+            raise ValueError(f"The text holds {MEDIA_PAD}, which the processor writes itself. Use {self.image_token}")
 
-        def column(name: str) -> Any:
-            pairs = (zip(row[name], own, strict=True) for row, own in zip(rows, repeats, strict=True))
-            return self.tokenizer([[x for x, count in pair for _ in range(count)] for pair in pairs], **shape)
+        images = [self._process_image(source) for source in sources]
+        remaining_images = iter(images)
+        prompts = []
+        for text in texts:
+            first_piece, *pieces_after_images = text.split(self.image_token)
+            token_ids = self.tokenizer.encode(first_piece, **kwargs)
+            for piece in pieces_after_images:
+                token_ids += self.tokenizer.encode(next(remaining_images).prompt)
+                token_ids += self.tokenizer.encode(piece, **kwargs)
+            prompts.append({"input_ids": token_ids})
+        return self._collate(prompts, images, padding_options, return_tensors)
 
-        data = dict(column("input_ids"))
-        if counts and sum(row.count(self.image_token_id) for row in data["input_ids"]) != sum(counts):
-            raise ValueError("Truncation would cut into an image. Raise max_length, or lower in_patch_limit")
-        if "assistant_masks" in rows[0]:
-            data["assistant_masks"] = [[int(x == 1) for x in row] for row in column("assistant_masks")["input_ids"]]
-        if patches:
-            data["pixel_values"] = torch.cat([image.flatten(0, 1) for image in patches])
-            data["grid_thws"] = torch.tensor([[1, *image.shape[:2]] for image in patches])
-        return BatchFeature(data, tensor_type=kind)
+    def _process_image(self, source: object) -> ProcessedImage:
+        picture = source if isinstance(source, Picture) else Picture(source)
+        image = picture.decode()
+        prompt = IMAGE_PROMPT.format(width=image.width, height=image.height)
+        return ProcessedImage(prompt, self.image_processor.to_patches(image))
+
+    def _collate(
+        self,
+        prompts: Sequence[EncodedPrompt],
+        images: Sequence[ProcessedImage],
+        padding_options: Mapping[str, Any],
+        return_tensors: str | None,
+    ) -> BatchFeature:
+        """Repeat each image's pad token, pad and truncate the prompts to a batch, and add the images' patches."""
+        image_lengths = [image.num_tokens for image in images]
+        repeats = self._count_repeats(prompts, image_lengths)
+
+        def expand_and_pad(column: str) -> Mapping[str, list[list[int]]]:
+            rows = [_repeat_each(prompt[column], counts) for prompt, counts in zip(prompts, repeats, strict=True)]
+            return self.tokenizer(rows, **padding_options)
+
+        inputs: dict[str, Any] = dict(expand_and_pad("input_ids"))
+        if images:
+            num_kept_pads = sum(row.count(self.image_token_id) for row in inputs["input_ids"])
+            if num_kept_pads != sum(image_lengths):
+                raise ValueError("Truncation would cut into an image. Raise max_length, or lower in_patch_limit")
+        if "assistant_masks" in prompts[0]:
+            # The masks go through the tokenizer as if they were ids, so their padding has to be turned into zeros.
+            padded_masks = expand_and_pad("assistant_masks")["input_ids"]
+            inputs["assistant_masks"] = [[1 if value == 1 else 0 for value in row] for row in padded_masks]
+        if images:
+            inputs["pixel_values"] = torch.cat([image.patches.flatten(0, 1) for image in images])
+            inputs["grid_thws"] = torch.tensor([[1, *image.patches.shape[:2]] for image in images])
+        return BatchFeature(inputs, tensor_type=return_tensors)
+
+    def _count_repeats(self, prompts: Sequence[EncodedPrompt], image_lengths: Sequence[int]) -> list[list[int]]:
+        """Return how many positions each token of each prompt takes: its image's length for a pad token, or else 1."""
+        remaining_lengths = iter(image_lengths)
+        repeats = []
+        for prompt in prompts:
+            counts = [1] * len(prompt["input_ids"])
+            for position, token_id in enumerate(prompt["input_ids"]):
+                if token_id == self.image_token_id:
+                    counts[position] = next(remaining_lengths, 1)  # A text without images may spell a pad token.
+            repeats.append(counts)
+        return repeats
 
 
-def take(options: dict[str, Any], keys: Iterable[str]) -> dict[str, Any]:
-    return {key: options.pop(key) for key in keys if key in options}
+def _repeat_each(values: Sequence[int], counts: Sequence[int]) -> list[int]:
+    return [value for value, count in zip(values, counts, strict=True) for _ in range(count)]
 
 
-def take_shape(options: dict[str, Any]) -> dict[str, Any]:
-    for key in take(options, SETTINGS):
-        raise ValueError(f"{key} is a setting of the processor: pass it to from_pretrained")
-    options.pop("add_special_tokens", None)  # there are none to add
-    return take(options, SHAPE_OPTIONS)
+def _read_image_settings(name_or_path: str | os.PathLike[str], hub_options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the settings in a checkpoint's preprocessor_config.json. A text-only checkpoint may have no such file."""
+    path = find_optional_file(name_or_path, PROCESSOR_FILE, **hub_options)
+    if path is None:
+        return {}
+    try:
+        config = json.loads(Path(path).read_bytes())
+        return dict(config.get("media_proc_cfg", {}))
+    except (ValueError, TypeError, AttributeError) as error:
+        raise ValueError(f"{path} is not a JSON object with the settings under media_proc_cfg: {error}") from error
 
 
-def flattened(images: Any) -> Iterator[Any]:
+def _pop_options(kwargs: dict[str, Any], keys: Iterable[str]) -> dict[str, Any]:
+    return {key: kwargs.pop(key) for key in keys if key in kwargs}
+
+
+def _pop_padding_options(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Take the options for padding and truncation out of a call's keywords, to apply once the images are expanded."""
+    for key in DEFAULT_SETTINGS:
+        if key in kwargs:
+            raise ValueError(f"{key} is a setting of the processor: pass it to from_pretrained")
+    kwargs.pop("add_special_tokens", None)  # This tokenizer has none to add.
+    return _pop_options(kwargs, PADDING_OPTIONS)
+
+
+def _flatten_images(images: object) -> Iterator[object]:
     if isinstance(images, list | tuple):
-        yield from (image for inner in images for image in flattened(inner))
+        for item in images:
+            yield from _flatten_images(item)
     elif images is not None:
         yield images
 
 
-def source_in(part: Mapping[str, Any], spare: Iterator[Any]) -> Any:
-    for key in (key for key in SOURCE_KEYS if part.get(key) is not None):
-        source = part[key]
-        if isinstance(source, Mapping):  # OpenAI's form, or that of the datasets library
+def _find_sources(messages: Sequence[Message], separate_sources: Iterator[object]) -> list[object]:
+    """Return the source of each image in a conversation, in the order of the prompt.
+
+    The separate sources are handed out in the order of the messages, which differs if tool results were sorted.
+    """
+    in_prompt_order = image_parts(messages)
+    in_message_order = sorted(in_prompt_order, key=lambda image: image.position)
+    sources = {image.position: _find_source(image.part, separate_sources) for image in in_message_order}
+    return [sources[image.position] for image in in_prompt_order]
+
+
+def _find_source(part: Mapping[str, Any], separate_sources: Iterator[object]) -> object:
+    """Return the image that a content part holds, or else the next of those that were passed as `images=`."""
+    for key in IMAGE_SOURCE_KEYS:
+        source = part.get(key)
+        if source is None:
+            continue
+        if isinstance(source, Mapping):  # This is OpenAI's form, or that of the datasets library.
             source = source.get("url") or source.get("bytes") or source.get("path")
-        return f"data:;base64,{source}" if key == "base64" and not str(source).startswith("data:") else source
-    if (source := next(spare, None)) is None:
-        raise ValueError(f"An image part needs one of the keys {SOURCE_KEYS}, or an entry in images=")
+        if key == "base64" and not str(source).startswith("data:"):
+            return f"data:;base64,{source}"
+        return source
+
+    source = next(separate_sources, None)
+    if source is None:
+        raise ValueError(f"An image part needs one of the keys {IMAGE_SOURCE_KEYS}, or an entry in images=")
     return source

@@ -1,1 +1,1 @@
-"""Messages to segments of a prompt, replies to messages, and pictures to patches."""
+"""What the tokenizer and the processor are built from: the vocabulary, the chat format, reply parsing and images."""

@@ -1,4 +1,4 @@
-"""From a picture to its patches. Only this file needs Pillow."""
+"""Reading an image, and cutting it into the patches that the vision tower takes. Only this file needs Pillow."""
 
 import contextlib
 import io
@@ -24,116 +24,206 @@ try:
 except ImportError:
     Image = None  # type: ignore[assignment]
 
-SETTINGS: dict[str, Any] = {"in_patch_limit": 65536, "patch_limit_on_one_side": 512, "patch_size": 14}
-MOST_PIXELS = 1 << 27
-FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "PPM")  # some others would start a program
-SQUARE, LIGHT, DARK = 8, 255, 180  # the chessboard behind what is transparent
-TIMEOUT = 60  # seconds, for a URL
+# These are the released values of the settings that `ImageProcessor` describes.
+DEFAULT_SETTINGS: dict[str, Any] = {"in_patch_limit": 65536, "patch_limit_on_one_side": 512, "patch_size": 14}
+
+MAX_PIXELS = 1 << 27
+# Pillow would start another program for some of the other formats that it knows.
+ALLOWED_FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "PPM")
+URL_PREFIXES = ("data:", "http://", "https://", "file://")
+URL_TIMEOUT_SECONDS = 60
+MAX_CHANNELS = 4
+
+# The model was trained with a chessboard behind whatever is transparent.
+CHESSBOARD_SQUARE_PIXELS = 8
+CHESSBOARD_LIGHT = 255
+CHESSBOARD_DARK = 180
 
 
 class Picture:
-    """A Pillow image, an array, bytes, a path or a URL. Its size is known before its pixels are decoded."""
+    """An image that has been opened but not decoded, so that its size can be checked first.
 
-    def __init__(self, source: Any) -> None:
+    The source is a Pillow image, a uint8 array or tensor, bytes, an open file, a path or a URL. Whatever is wrong with
+    it raises a ValueError that names it.
+    """
+
+    def __init__(self, source: object) -> None:
         if Image is None:
             raise ValueError("Images need Pillow: pip install pillow")
-        source = source.read() if isinstance(source, io.IOBase) else source
+        if isinstance(source, io.IOBase):
+            source = source.read()
         if not isinstance(source, Image.Image | np.ndarray | Tensor | bytes | str | os.PathLike):
             raise ValueError(f"An image must be a Pillow image, an array, bytes, a path or a URL, not {source!r:.80}")
-        is_named = isinstance(source, str | os.PathLike) and not str(source).startswith("data:")
-        self.name = f"The image {source!s:.200}" if is_named else "An image"
-        with self.reading():
-            self.image = open_image(source)
-        if not 0 < self.image.width * self.image.height <= MOST_PIXELS:
-            raise ValueError(
-                f"{self.name} has {self.image.width} x {self.image.height} pixels. The limit is {MOST_PIXELS:,}"
-            )
+
+        has_name = isinstance(source, str | os.PathLike) and not str(source).startswith("data:")
+        self.description = f"The image {source!s:.200}" if has_name else "An image"
+        with self._explaining_errors():
+            self.image = _open_image(source)
+        width, height = self.image.size
+        if not 0 < width * height <= MAX_PIXELS:
+            raise ValueError(f"{self.description} has {width} x {height} pixels. The limit is {MAX_PIXELS:,}")
+
+    def decode(self) -> "Image.Image":
+        """Return the pixels upright, as RGB, or as RGBA if there is transparency. A caller's image is not changed."""
+        with self._explaining_errors():
+            self.image.load()
+            image = _apply_orientation(self.image)
+            if image.mode.startswith(("I", "F")):
+                image = _scale_grey_to_bytes(image)
+            return image.convert("RGBA" if image.has_transparency_data else "RGB")
 
     @contextlib.contextmanager
-    def reading(self) -> Iterator[None]:
+    def _explaining_errors(self) -> Iterator[None]:
+        """Turn the many errors that Pillow raises for a bad image into one ValueError."""
         try:
+            # `MAX_PIXELS` takes the place of Pillow's warning about large images.
             with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
                 yield
         except Image.DecompressionBombError:
-            raise ValueError(f"{self.name} has more than the limit of {MOST_PIXELS:,} pixels") from None
+            raise ValueError(f"{self.description} has more than the limit of {MAX_PIXELS:,} pixels") from None
         except Image.UnidentifiedImageError:
-            raise ValueError(f"{self.name} is damaged, or is none of {', '.join(FORMATS)}") from None
+            raise ValueError(f"{self.description} is damaged, or is none of {', '.join(ALLOWED_FORMATS)}") from None
         except (OSError, ValueError, SyntaxError, TypeError, EOFError, struct.error) as error:
-            raise ValueError(f"{self.name} cannot be read: {error}") from error
-
-    def upright(self) -> Any:
-        """As RGB, or as RGBA if it has transparency. The user's own image is not changed."""
-        with self.reading():
-            image = self.image
-            image.load()
-            with contextlib.suppress(SyntaxError, struct.error):  # a damaged tag, beside good pixels
-                if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
-                    image = ImageOps.exif_transpose(image)
-            image = narrowed(image) if image.mode.startswith(("I", "F")) else image
-            return image.convert("RGBA" if image.has_transparency_data else "RGB")
+            raise ValueError(f"{self.description} cannot be read: {error}") from error
 
 
-def narrowed(image: Any) -> Any:
-    """Greys of 16 or 32 bits as bytes. Pillow would clip them. Where the format has no range, the values give it."""
+def _open_image(source: "Image.Image | np.ndarray | Tensor | bytes | str | os.PathLike[str]") -> "Image.Image":
+    if isinstance(source, Image.Image):
+        return source
+    if isinstance(source, np.ndarray | Tensor):
+        return _image_from_array(source)
+    data = _read_bytes(source)
+    # Pillow raises for a format that it was built without.
+    formats = [name for name in ALLOWED_FORMATS if name in Image.registered_extensions().values()]
+    return Image.open(io.BytesIO(data), formats=formats)
+
+
+def _read_bytes(source: bytes | str | os.PathLike[str]) -> bytes:
+    if isinstance(source, bytes):
+        return source
+    if isinstance(source, str) and source.startswith(URL_PREFIXES):
+        with urllib.request.urlopen(source, timeout=URL_TIMEOUT_SECONDS) as response:
+            return response.read()
+    return Path(source).expanduser().read_bytes()
+
+
+def _image_from_array(source: np.ndarray | Tensor) -> "Image.Image":
+    """Convert `[height, width]`, `[height, width, channels]` or torchvision's `[channels, height, width]`."""
+    array = np.asarray(source.cpu() if isinstance(source, Tensor) else source)
+    if array.ndim == 3:
+        may_be_channels_first = array.shape[0] <= MAX_CHANNELS
+        may_be_channels_last = array.shape[2] <= MAX_CHANNELS
+        # Where both fit, a tensor follows torchvision's layout, and a NumPy array follows Pillow's.
+        if may_be_channels_first and (isinstance(source, Tensor) or not may_be_channels_last):
+            array = np.moveaxis(array, 0, -1)
+
+    has_channels = array.ndim == 3 and 1 <= array.shape[2] <= MAX_CHANNELS
+    if array.dtype != np.uint8 or not (array.ndim == 2 or has_channels):
+        raise ValueError(f"an array must be uint8 with up to four channels, not {array.dtype} of {array.shape}")
+    if has_channels and array.shape[2] == 1:
+        array = array[..., 0]
+    return Image.fromarray(array)
+
+
+def _apply_orientation(image: "Image.Image") -> "Image.Image":
+    """Rotate or mirror an image as its EXIF tag asks."""
+    with contextlib.suppress(SyntaxError, struct.error):  # A damaged tag should not spoil good pixels.
+        if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
+            return ImageOps.exif_transpose(image)
+    return image
+
+
+def _scale_grey_to_bytes(image: "Image.Image") -> "Image.Image":
+    """Scale a grey image of 16 or 32 bits to 8 bits, where Pillow's own conversion would clip it."""
     values = np.asarray(image)
-    ranges = (65535,) if image.mode.startswith("I;16") else (1, 255, 65535) if image.mode == "F" else (255, 65535)
-    if not (top := next((top for top in ranges if 0 <= values.min() <= values.max() <= top), None)):
-        raise ValueError(f"its values run from {values.min()} to {values.max()}. Scale them to bytes")
-    grey = Image.fromarray(np.rint(values * np.float32(255 / top)).astype(np.uint8))
+    white = _find_white_level(image.mode, values)
+    grey = Image.fromarray(np.rint(values * np.float32(255 / white)).astype(np.uint8))
     if "transparency" in image.info:
         grey.putalpha(Image.fromarray(values != image.info["transparency"]))
     return grey
 
 
-def open_image(source: Any) -> Any:
-    if isinstance(source, Image.Image):
-        return source
-    if isinstance(source, np.ndarray | Tensor):
-        array = np.asarray(source.cpu() if isinstance(source, Tensor) else source)
-        if array.ndim == 3 and array.shape[0] <= 4 and (isinstance(source, Tensor) or array.shape[2] > 4):
-            array = np.moveaxis(array, 0, -1)  # torchvision's layout
-        if array.dtype != np.uint8 or array.shape[2:] not in [(), (1,), (2,), (3,), (4,)] or array.ndim < 2:
-            raise ValueError(f"an array must be uint8 with up to four channels, not {array.dtype} of {array.shape}")
-        return Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array)
-    if isinstance(source, str) and source.startswith(("data:", "http://", "https://", "file://")):
-        with urllib.request.urlopen(source, timeout=TIMEOUT) as reply:
-            source = reply.read()
-    data = source if isinstance(source, bytes) else Path(source).expanduser().read_bytes()
-    return Image.open(
-        io.BytesIO(data), formats=[name for name in FORMATS if name in Image.registered_extensions().values()]
-    )
+def _find_white_level(mode: str, values: np.ndarray) -> int:
+    """Return the value that means white. The 32-bit modes fix none, so take the lowest usual one that fits."""
+    if mode.startswith("I;16"):
+        usual_levels = [65535]
+    elif mode == "F":
+        usual_levels = [1, 255, 65535]
+    else:
+        usual_levels = [255, 65535]
+    min_value = values.min()
+    max_value = values.max()
+    for level in usual_levels:
+        if min_value >= 0 and max_value <= level:
+            return level
+    raise ValueError(f"its values run from {min_value} to {max_value}. Scale them to bytes")
+
+
+def _blend_onto_chessboard(image: "Image.Image") -> "Image.Image":
+    """Turn RGBA into RGB. The square at the top left is a light one."""
+    is_odd_row = np.arange(image.height) // CHESSBOARD_SQUARE_PIXELS % 2 == 1
+    is_odd_column = np.arange(image.width) // CHESSBOARD_SQUARE_PIXELS % 2 == 1
+    is_dark = is_odd_row[:, None] ^ is_odd_column
+    board = Image.fromarray(np.where(is_dark, np.uint8(CHESSBOARD_DARK), np.uint8(CHESSBOARD_LIGHT)))
+    return Image.alpha_composite(board.convert("RGBA"), image).convert("RGB")
 
 
 class ImageProcessor:
-    """`settings` are those under `media_proc_cfg` in preprocessor_config.json."""
+    """Scales an image down to the limits, pads it to whole tokens, and cuts it into square patches.
+
+    `settings` are those under `media_proc_cfg` in preprocessor_config.json. Three of them count, and any others are
+    only saved again:
+
+    - `patch_size` is the side of a patch, in pixels.
+    - `in_patch_limit` is the number of patches above which an image is scaled down.
+    - `patch_limit_on_one_side` is the same limit for its width and for its height.
+    """
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
-        self.settings = SETTINGS | dict(settings)
-        for key in (key for key in SETTINGS if not isinstance(self.settings[key], int) or self.settings[key] < 1):
-            raise ValueError(f"media_proc_cfg.{key} is {self.settings[key]!r}, and must be a positive integer")
-        self.in_patch_limit, self.patch_limit_on_one_side, self.patch_size = (self.settings[key] for key in SETTINGS)
+        self.settings = DEFAULT_SETTINGS | dict(settings)
+        for key in DEFAULT_SETTINGS:
+            value = self.settings[key]
+            if not isinstance(value, int) or value < 1:
+                raise ValueError(f"media_proc_cfg.{key} is {value!r}, and must be a positive integer")
+        self.in_patch_limit: int = self.settings["in_patch_limit"]
+        self.patch_limit_on_one_side: int = self.settings["patch_limit_on_one_side"]
+        self.patch_size: int = self.settings["patch_size"]
 
-    def save_pretrained(self, save_directory: str | os.PathLike[str], **_: Any) -> None:
-        settings = self.settings | {key: getattr(self, key) for key in SETTINGS}
+    def save_pretrained(self, save_directory: str | os.PathLike[str], **kwargs: Any) -> None:
+        # The attributes may have been changed since the settings were read.
+        settings = self.settings | {key: getattr(self, key) for key in DEFAULT_SETTINGS}
         write_processor(Path(save_directory), {"media_proc_cfg": settings})
 
-    def resized(self, width: int, height: int) -> tuple[int, int]:
-        size = self.patch_size
-        by_area = math.sqrt(self.in_patch_limit / (max(1, width // size) * max(1, height // size)))
-        scale = min(1, by_area, size * self.patch_limit_on_one_side / max(width, height))
+    @property
+    def token_side(self) -> int:
+        """The side, in pixels, of the square of patches that becomes one token."""
+        return MERGE_SIZE * self.patch_size
+
+    def scaled_size(self, width: int, height: int) -> tuple[int, int]:
+        """Return an image's width and height once it is within the limits. No image is scaled up."""
+        num_patches = max(1, width // self.patch_size) * max(1, height // self.patch_size)
+        area_scale = math.sqrt(self.in_patch_limit / num_patches)
+        side_scale = self.patch_size * self.patch_limit_on_one_side / max(width, height)
+        scale = min(1, area_scale, side_scale)
         return max(1, int(width * scale)), max(1, int(height * scale))
 
     def tokens(self, width: int, height: int) -> int:
-        return math.prod(-(-side // (MERGE_SIZE * self.patch_size)) for side in self.resized(width, height))
+        """Count the tokens that an image of this size takes in a prompt."""
+        width, height = self.scaled_size(width, height)
+        return math.ceil(width / self.token_side) * math.ceil(height / self.token_side)
 
-    def patches(self, image: Any) -> Tensor:
-        """`[rows, columns, 3, size, size]` from -1 to 1, for an upright picture."""
-        image, size = image.resize(self.resized(*image.size), Image.Resampling.BICUBIC), self.patch_size
+    def to_patches(self, image: "Image.Image") -> Tensor:
+        """Turn a result of `Picture.decode` into `[rows, columns, 3, patch_size, patch_size]`, from -1 to 1."""
+        image = image.resize(self.scaled_size(*image.size), Image.Resampling.BICUBIC)
         if image.mode == "RGBA":
-            rows, columns = (np.arange(side) // SQUARE % 2 == 1 for side in (image.height, image.width))
-            board = np.where(rows[:, None] ^ columns, np.uint8(DARK), np.uint8(LIGHT))
-            image = Image.alpha_composite(Image.fromarray(board).convert("RGBA"), image).convert("RGB")
-        right, bottom = (-side % (MERGE_SIZE * size) for side in image.size)
-        pixels = F.pad(torch.from_numpy(np.array(image)), (0, 0, 0, right, 0, bottom))
-        patches = pixels.unflatten(1, (-1, size)).unflatten(0, (-1, size)).permute(0, 2, 4, 1, 3)
-        return patches.contiguous().float().div_(127.5).sub_(1)
+            image = _blend_onto_chessboard(image)
+
+        pixels = torch.from_numpy(np.array(image))  # [height, width, 3]
+        right_padding = -image.width % self.token_side
+        bottom_padding = -image.height % self.token_side
+        pixels = F.pad(pixels, (0, 0, 0, right_padding, 0, bottom_padding))  # The padding is black.
+
+        # This gives [rows, patch_size, columns, patch_size, 3].
+        pixels = pixels.unflatten(1, (-1, self.patch_size)).unflatten(0, (-1, self.patch_size))
+        patches = pixels.permute(0, 2, 4, 1, 3).contiguous()
+        return patches.float().div_(127.5).sub_(1)
