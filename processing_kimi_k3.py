@@ -166,7 +166,8 @@ class KimiK3Processor(ProcessorMixin):
             first_piece, *pieces_after_images = text.split(self.image_token)
             token_ids = self.tokenizer.encode(first_piece, **kwargs)
             for piece in pieces_after_images:
-                token_ids += self.tokenizer.encode(next(remaining_images).prompt)
+                # An image's prompt needs its control tokens, even if the tokenizer's default is to keep them as text.
+                token_ids += self.tokenizer.encode(next(remaining_images).prompt, split_special_tokens=False)
                 token_ids += self.tokenizer.encode(piece, **kwargs)
             prompts.append({"input_ids": token_ids})
         return self._collate(prompts, images, padding_options, return_tensors)

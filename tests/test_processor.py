@@ -142,6 +142,14 @@ def test_quoted_placeholders_stay_text_and_masks_keep_the_length(processor):
         processor(images=noise(9, 9), text="Look")
 
 
+def test_images_in_a_text_survive_splitting_special_tokens_by_default(processor):
+    splitting = KimiK3Processor.from_pretrained(MODEL, split_special_tokens=True)
+    inputs = {"text": f"[BOS]{processor.image_token}", "images": noise(28, 28)}
+    ids = splitting(**inputs)["input_ids"]
+    assert torch.equal(ids, processor(**inputs, split_special_tokens=True)["input_ids"])
+    assert processor.image_token_id in ids and processor.tokenizer.bos_token_id not in ids
+
+
 def test_images_follow_tool_results_that_are_put_in_call_order(processor):
     calls = [{"id": name, "function": {"name": name}} for name in "ab"]
     results = [{"role": "tool", "tool_call_id": name, "content": [{"type": "image"}]} for name in "ba"]
