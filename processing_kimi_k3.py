@@ -98,7 +98,7 @@ class KimiK3Processor(ProcessorMixin):
         `images` is one source that `Picture` takes, or lists of them, which may be nested.
         """
         if messages is not None and text is None:
-            defaults = {
+            defaults: dict[str, Any] = {
                 "add_generation_prompt": not kwargs.get("continue_final_message"),
                 "tokenize": True,
                 "return_dict": True,
