@@ -1,4 +1,4 @@
-"""Draw docs/speed.svg from the README's table. It needs matplotlib."""
+"""Draw docs/speed.svg from the README's table of speeds. This needs matplotlib."""
 
 import re
 from pathlib import Path
@@ -6,19 +6,26 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 
 ROOT = Path(__file__).resolve().parents[1]
+# A row has the task, our speed, llama.cpp's speed and the speed-up.
+TABLE_ROW = re.compile(r"^\| (?P<task>.+?) \| [\d.]+ \| [\d.]+ \| (?P<speedup>[\d.]+)× \|$", re.MULTILINE)
+# With a fixed salt and no date, the same table gives the same file.
+STYLE = {"svg.fonttype": "none", "svg.hashsalt": "speed", "font.family": "sans-serif"}
+METADATA = {"Date": None, "Creator": None}
 
 
 def main() -> None:
-    rows = re.findall(r"^\| (.+?) \| [\d.]+ \| [\d.]+ \| ([\d.]+)× \|$", (ROOT / "README.md").read_text(), re.MULTILINE)
-    with plt.rc_context({"svg.fonttype": "none", "svg.hashsalt": "speed", "font.family": "sans-serif"}):
+    rows = list(TABLE_ROW.finditer((ROOT / "README.md").read_text()))
+    tasks = [row["task"] for row in rows]
+    speedups = [float(row["speedup"]) for row in rows]
+    with plt.rc_context(STYLE):
         figure, axes = plt.subplots(figsize=(8, 2.6), layout="constrained")
-        bars = axes.barh([work for work, _ in rows], [float(ratio) for _, ratio in rows], color="#3b6ea5")
+        bars = axes.barh(tasks, speedups, color="#3b6ea5")
         axes.bar_label(bars, fmt="%.1f×", padding=3)
         axes.axvline(1, color="black", linestyle="--", linewidth=1)
         axes.set_xlabel("Speed, with llama.cpp as 1")
         axes.invert_yaxis()
         axes.spines[["top", "right"]].set_visible(False)
-        figure.savefig(ROOT / "docs" / "speed.svg", metadata={"Date": None, "Creator": None})
+        figure.savefig(ROOT / "docs" / "speed.svg", metadata=METADATA)
 
 
 if __name__ == "__main__":

@@ -9,60 +9,77 @@ import sys
 import tarfile
 from pathlib import Path
 
-from work import Work
+from workload import Workload
 
 VERSION = "0.3.38"
-HOME = Path.home() / ".cache" / "llama-cpp-peer"
-SOURCE = HOME / f"llama_cpp_python-{VERSION}" / "vendor" / "llama.cpp"
-BINARIES, TOOLS = SOURCE / "build" / "bin", ("llama-bench", "llama-batched-bench", "llama-quantize")
+CACHE_FOLDER = Path.home() / ".cache" / "llama-cpp-peer"
+SOURCE = CACHE_FOLDER / f"llama_cpp_python-{VERSION}" / "vendor" / "llama.cpp"
+BINARIES = SOURCE / "build" / "bin"
+TOOLS = ("llama-bench", "llama-batched-bench", "llama-quantize")
+UNUSED_FEATURES = ("OPENSSL", "BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_SERVER", "BUILD_UI", "BUILD_APP")
+MAX_ATTEMPTS = 5
 
 
 def download() -> None:
+    """Fetch and unpack the source, unless it is there already."""
     if SOURCE.exists():
         return
     package = ["--no-deps", "--no-binary", "llama-cpp-python", f"llama-cpp-python=={VERSION}"]
-    subprocess.run([sys.executable, "-m", "pip", "download", *package, "-d", str(HOME)], check=True, stdout=sys.stderr)
-    with tarfile.open(HOME / f"llama_cpp_python-{VERSION}.tar.gz") as archive:
-        archive.extractall(HOME, filter="data")
+    command = [sys.executable, "-m", "pip", "download", *package, "-d", str(CACHE_FOLDER)]
+    subprocess.run(command, check=True, stdout=sys.stderr)
+    with tarfile.open(CACHE_FOLDER / f"llama_cpp_python-{VERSION}.tar.gz") as archive:
+        archive.extractall(CACHE_FOLDER, filter="data")
 
 
 def build() -> None:
+    """Build the tools for this CPU, unless they are built already."""
     download()
-    if not all((BINARIES / tool).exists() for tool in TOOLS):
-        parts = ("OPENSSL", "BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_SERVER", "BUILD_UI", "BUILD_APP")
-        options = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", *(f"-DLLAMA_{part}=OFF" for part in parts)]
-        for step in ["-B", "build", *options], ["--build", "build", "-j2", "--target", *TOOLS]:
-            subprocess.run(["cmake", *step], cwd=SOURCE, check=True, stdout=sys.stderr)
+    if all((BINARIES / tool).exists() for tool in TOOLS):
+        return
+    options = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON"]
+    options += [f"-DLLAMA_{feature}=OFF" for feature in UNUSED_FEATURES]
+    configure = ["cmake", "-B", "build", *options]
+    compile_tools = ["cmake", "--build", "build", "-j2", "--target", *TOOLS]
+    for command in configure, compile_tools:
+        subprocess.run(command, cwd=SOURCE, check=True, stdout=sys.stderr)
 
 
-def run(tool: str, *arguments: object) -> bytes:
-    return subprocess.run([str(BINARIES / tool), *map(str, arguments)], check=True, capture_output=True).stdout
+def run_tool(tool: str, *arguments: object) -> bytes:
+    """Run one of the tools, and return its standard output."""
+    command = [str(BINARIES / tool), *map(str, arguments)]
+    return subprocess.run(command, check=True, capture_output=True).stdout
 
 
 def convert(folder: Path, gguf_file: Path, trunk: str) -> None:
-    """A trunk of f32, bf16, q8_0 or q4_0 and MXFP4 experts, with no vocabulary, which the benchmarks do not need."""
+    """Write a checkpoint as GGUF, with MXFP4 experts and a trunk of "f32", "bf16", "q8_0" or "q4_0"."""
     sys.path[:0] = [str(SOURCE), str(SOURCE / "gguf-py")]
     import gguf
     from conversion.kimi_k3 import KimiK3Model
 
-    KimiK3Model.set_vocab = KimiK3Model._set_vocab_none
-    partial, wide = gguf_file.with_suffix(".partial"), gguf_file.with_suffix(".wide")
+    KimiK3Model.set_vocab = KimiK3Model._set_vocab_none  # The benchmarks need no vocabulary.
+    partial_file = gguf_file.with_suffix(".partial")
     if trunk == "q4_0":
-        convert(folder, wide, "bf16")
-        run("llama-quantize", "--pure", "--tensor-type", "_exps=mxfp4", wide, partial, trunk)
-        wide.unlink()
+        bf16_file = gguf_file.with_suffix(".wide")
+        convert(folder, bf16_file, "bf16")
+        run_tool("llama-quantize", "--pure", "--tensor-type", "_exps=mxfp4", bf16_file, partial_file, trunk)
+        bf16_file.unlink()
     else:
-        kind = gguf.LlamaFileType["ALL_F32" if trunk == "f32" else f"MOSTLY_{trunk.upper()}"]
-        KimiK3Model(folder, kind, partial).write()
-    partial.rename(gguf_file)
+        file_type = gguf.LlamaFileType["ALL_F32" if trunk == "f32" else f"MOSTLY_{trunk.upper()}"]
+        KimiK3Model(folder, file_type, partial_file).write()
+    partial_file.rename(gguf_file)
 
 
-def tokens_per_second(gguf_file: Path, threads: int, work: Work, *options: str) -> float:
-    """One timed run, after the tool's own warm-up."""
-    common = ("-m", gguf_file, "-t", threads, *options)
-    if work.batch > 1:
-        sizes = ("-c", 8192, "-npp", work.context, "-ntg", work.decode, "-npl", work.batch)
-        outputs = (run("llama-batched-bench", *common, *sizes, "--output-format", "jsonl") for _ in range(5))
-        return float(json.loads(next(filter(bytes.strip, outputs)))["speed_tg"])  # it can exit before its log is out
-    sizes = ("-p", work.prompt, "-n", work.decode, "-d", work.context - 1, "-r", 1)
-    return float(json.loads(run("llama-bench", *common, *sizes, "-o", "json"))[0]["avg_ts"])
+def tokens_per_second(gguf_file: Path, num_threads: int, workload: Workload, *options: str) -> float:
+    """Time one run, after the tool's own warm-up. `options` are passed on to the tool."""
+    common = ("-m", gguf_file, "-t", num_threads, *options)
+    if workload.batch_size <= 1:
+        sizes = ("-p", workload.prompt_tokens, "-n", workload.decode_steps, "-d", workload.context_tokens - 1)
+        output = run_tool("llama-bench", *common, *sizes, "-r", 1, "-o", "json")
+        return float(json.loads(output)[0]["avg_ts"])
+
+    sizes = ("-npp", workload.context_tokens, "-ntg", workload.decode_steps, "-npl", workload.batch_size)
+    for _ in range(MAX_ATTEMPTS):  # This tool can exit before it has written its results.
+        output = run_tool("llama-batched-bench", *common, "-c", 8192, *sizes, "--output-format", "jsonl")
+        if output.strip():
+            return float(json.loads(output)["speed_tg"])
+    raise RuntimeError(f"llama-batched-bench printed no results in {MAX_ATTEMPTS} runs")

@@ -1,4 +1,4 @@
-"""Time `kimi-k3 serve` through the openai client, or wear it in. docs/serving.md has the results.
+"""Time `kimi-k3 serve` through the openai client, or put it under sustained load. docs/serving.md has the results.
 
 python benchmarks/serving.py speed --work SCRATCH
 python benchmarks/serving.py soak
@@ -6,9 +6,9 @@ python benchmarks/serving.py soak
 
 import argparse
 import contextlib
+import functools
 import json
 import random
-import shutil
 import statistics
 import subprocess
 import sys
@@ -18,111 +18,149 @@ from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import httpx
 import llama_cpp
 import openai
 import psutil
 import torch
-from compare import make_files, warm
-from work import Work
+from checkpoints import DEMO_TEXT_TOKENS, copy_demo_tokenizer, make_checkpoint_and_gguf, shard_paths
+from machine import warm_page_cache
+from workload import Workload
 
-from kimi_k3.demo import MODEL
-
-DEMO_WORDS = 2304  # ordinary tokens of the demo model's vocabulary
 QUESTIONS = ("Who are you?", "Tell me a story.", "Hello", "What is the weather in Paris?")
+# A kind that is listed twice is sent twice as often.
+REQUEST_KINDS = ("whole", "whole", "stream", "stream", "text", "disconnect", "timeout", "malformed")
+FINISH_REASONS = ("stop", "length", "tool_calls")
+SOAK_CLIENTS = 16
+REQUESTS_PER_REPORT = 250
+
+
+class Server(NamedTuple):
+    """A running `kimi-k3 serve`, and a client for it."""
+
+    client: openai.OpenAI
+    process: psutil.Process
 
 
 @contextlib.contextmanager
-def server(*options: object) -> Iterator[tuple[openai.OpenAI, psutil.Process]]:
+def running_server(*options: object) -> Iterator[Server]:
+    """Run `kimi-k3 serve` with these options, on a free port."""
     command = [Path(sys.executable).with_name("kimi-k3"), "serve", "--port", 0, *options]
-    with subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen([str(word) for word in command], stdout=subprocess.PIPE, text=True) as process:
         try:
             assert process.stdout is not None
-            url = process.stdout.readline().split()[-1]
-            yield openai.OpenAI(base_url=url, api_key="none", max_retries=0), psutil.Process(process.pid)
+            url = process.stdout.readline().split()[-1]  # The server's first line ends with its address.
+            client = openai.OpenAI(base_url=url, api_key="none", max_retries=0)
+            yield Server(client, psutil.Process(process.pid))
         finally:
             process.terminate()
 
 
-def total_rate(client: openai.OpenAI, streams: int, steps: int, seed: int) -> float:
-    """Of all streams together, while all are decoding. Sampling among random words varies the experts."""
-
-    def arrivals(index: int) -> list[float]:
-        words = random.Random(100 * seed + index).sample(range(DEMO_WORDS), 50)
-        options: dict[str, Any] = {"logit_bias": dict.fromkeys(map(str, words), 100), "temperature": 2, "logprobs": 0}
-        warnings.simplefilter("ignore", DeprecationWarning)  # the client's, for this route
-        chunks = client.completions.create(model="kimi-k3", prompt=words[:1], max_tokens=steps, stream=True, **options)
-        return [time.perf_counter() for _ in chunks]
-
-    with ThreadPoolExecutor(streams) as pool:
-        times = list(pool.map(arrivals, range(streams)))
-    start, end = max(own[0] for own in times), min(own[-1] for own in times)
-    return statistics.fmean(
-        streams * (len(x) - 1) / (x[-1] - x[0]) for x in ([t for t in own if start <= t <= end] for own in times)
+def token_arrival_times(client: openai.OpenAI, num_tokens: int, seed: int) -> list[float]:
+    """Stream one completion. It samples among 50 random tokens, so that the chosen experts vary."""
+    token_ids = random.Random(seed).sample(range(DEMO_TEXT_TOKENS), 50)
+    warnings.simplefilter("ignore", DeprecationWarning)  # The client gives one for this route.
+    chunks = client.completions.create(
+        model="kimi-k3",
+        prompt=token_ids[:1],
+        max_tokens=num_tokens,
+        stream=True,
+        logit_bias={str(token_id): 100 for token_id in token_ids},
+        temperature=2,
+        logprobs=0,
     )
+    return [time.perf_counter() for _ in chunks]
 
 
-def speed(args: argparse.Namespace) -> None:
-    folder, gguf = make_files(argparse.Namespace(preset=args.preset, work=args.work, set=[], trunk="bf16"))
-    for name in "tiktoken.model", "tokenizer_config.json":
-        shutil.copy(MODEL / name, folder)
+def total_speed(client: openai.OpenAI, num_streams: int, num_tokens: int, seed: int) -> float:
+    """Measure the tokens a second of all streams together, during the time in which all of them are decoding."""
+    seeds = [100 * seed + index for index in range(num_streams)]
+    with ThreadPoolExecutor(num_streams) as pool:
+        streams = list(pool.map(functools.partial(token_arrival_times, client, num_tokens), seeds))
+
+    all_started = max(arrivals[0] for arrivals in streams)
+    first_finished = min(arrivals[-1] for arrivals in streams)
+    speeds = []
+    for arrivals in streams:
+        counted = [arrival for arrival in arrivals if all_started <= arrival <= first_finished]
+        speeds.append((len(counted) - 1) / (counted[-1] - counted[0]))
+    return sum(speeds)
+
+
+def measure_speed(scratch: Path, preset: str, num_rounds: int) -> None:
+    """Compare one stream, 32 streams, and llama.cpp's batch of 32."""
+    folder, gguf = make_checkpoint_and_gguf(scratch, preset)
+    copy_demo_tokenizer(folder)
+    batch = Workload(decode_steps=8, batch_size=32)
     rounds = []
-    with server("--model", folder, "--prefix-memory", 0) as (client, _):
-        for seed in range(args.rounds):
-            warm([gguf])
-            theirs = llama_cpp.tokens_per_second(gguf, torch.get_num_threads(), Work(decode=8, batch=32))
-            warm(folder.glob("*.safetensors"))
-            rounds.append((theirs, total_rate(client, 1, 40, seed), total_rate(client, 32, 20, seed)))
-    theirs, one, many = map(statistics.median, zip(*rounds, strict=True))
-    print(f"Tokens a second: one stream {one:.1f}, 32 streams {many:.1f}, llama.cpp's batch of 32 {theirs:.1f}")
-    print(f"32 streams are {many / one:.1f}× one, and {many / theirs:.2f}× llama.cpp")
+    with running_server("--model", folder, "--prefix-memory", 0) as server:
+        for seed in range(num_rounds):
+            warm_page_cache([gguf])
+            theirs = llama_cpp.tokens_per_second(gguf, torch.get_num_threads(), batch)
+            warm_page_cache(shard_paths(folder))
+            single = total_speed(server.client, num_streams=1, num_tokens=40, seed=seed)
+            batched = total_speed(server.client, num_streams=32, num_tokens=20, seed=seed)
+            rounds.append((theirs, single, batched))
+
+    theirs, single, batched = (statistics.median(speeds) for speeds in zip(*rounds, strict=True))
+    print(f"Tokens a second: one stream {single:.1f}, 32 streams {batched:.1f}, llama.cpp's batch of 32 {theirs:.1f}")
+    print(f"32 streams are {batched / single:.1f}× one, and {batched / theirs:.2f}× llama.cpp")
 
 
-def mixed_request(client: httpx.Client, seed: int) -> str:
-    """Returns its kind if it ended as it should."""
-    choices = random.Random(seed)
-    kind = choices.choice(["whole", "whole", "stream", "stream", "text", "disconnect", "timeout", "malformed"])
-    messages = [{"role": "user", "content": f"{choices.choice(QUESTIONS)}{' ' * choices.randrange(50)}"}]
-    body = {"messages": messages, "max_tokens": choices.randint(1, 24), "stream": kind in ("stream", "disconnect")}
+def send_request(client: httpx.Client, kind: str, rng: random.Random) -> bool:
+    """Send one request of this kind, and tell whether it ended as it should."""
+    question = rng.choice(QUESTIONS) + " " * rng.randrange(50)
+    body: dict[str, Any] = {
+        "messages": [{"role": "user", "content": question}],
+        "max_tokens": rng.randint(1, 24),
+        "stream": kind in ("stream", "disconnect"),
+    }
+
     if kind == "malformed":
         text = json.dumps(body)
-        content = choices.choice(
-            [text[: choices.randrange(len(text))], text.replace("user", "x"), text.replace("stream", "x")]
-        )
-        return kind if client.post("chat/completions", content=content).status_code == 400 else "lost"
+        cut_short = text[: rng.randrange(len(text))]
+        unknown_role = text.replace("user", "x")
+        unknown_parameter = text.replace("stream", "x")
+        content = rng.choice([cut_short, unknown_role, unknown_parameter])
+        return client.post("chat/completions", content=content).status_code == 400
     if kind == "text":
-        reply = client.post(
-            "completions", json={"prompt": choices.choices(range(DEMO_WORDS), k=choices.randint(1, 200)), "n": 2}
-        )
-        return kind if len(reply.json()["choices"]) == 2 else "lost"
+        prompt = rng.choices(range(DEMO_TEXT_TOKENS), k=rng.randint(1, 200))
+        response = client.post("completions", json={"prompt": prompt, "n": 2})
+        return len(response.json()["choices"]) == 2
     if kind == "timeout":
         with contextlib.suppress(httpx.TimeoutException):
             client.post("chat/completions", json=body | {"max_tokens": 999}, timeout=httpx.Timeout(60, read=0.02))
-        return kind
-    with client.stream("POST", "chat/completions", json=body) as reply:
+        return True
+    with client.stream("POST", "chat/completions", json=body) as response:
         if kind == "disconnect":
-            return kind if next(reply.iter_lines()) else "lost"
-        ended = any(
-            f'"finish_reason": "{reason}"'.encode() in reply.read() for reason in ("stop", "length", "tool_calls")
-        )
-        return kind if ended else "lost"
+            return bool(next(response.iter_lines()))
+        received = response.read()
+        return any(f'"finish_reason": "{reason}"'.encode() in received for reason in FINISH_REASONS)
 
 
-def soak(args: argparse.Namespace) -> None:
-    kinds: Counter[str] = Counter()
-    with server("--prefix-memory", "20MB") as (api, process), ThreadPoolExecutor(16) as pool:
-        client = httpx.Client(base_url=str(api.base_url), headers={"content-type": "application/json"}, timeout=120)
-        for start in range(0, args.requests, 250):
-            kinds.update(pool.map(lambda seed: mixed_request(client, seed), range(start, start + 250)))
+def send_random_request(client: httpx.Client, seed: int) -> str:
+    """Send a request of a random kind. Return that kind if it ended as it should, and "lost" if not."""
+    rng = random.Random(seed)
+    kind = rng.choice(REQUEST_KINDS)
+    return kind if send_request(client, kind, rng) else "lost"
+
+
+def soak(num_requests: int) -> None:
+    """Send the demo model a mix of good and bad requests, and watch the server's memory and open files."""
+    outcomes: Counter[str] = Counter()
+    with running_server("--prefix-memory", "20MB") as server, ThreadPoolExecutor(SOAK_CLIENTS) as pool:
+        headers = {"content-type": "application/json"}
+        client = httpx.Client(base_url=str(server.client.base_url), headers=headers, timeout=120)
+        for start in range(0, num_requests, REQUESTS_PER_REPORT):
+            end = start + REQUESTS_PER_REPORT
+            outcomes.update(pool.map(functools.partial(send_random_request, client), range(start, end)))
             time.sleep(1)
-            state = client.get(client.base_url.join("/health")).json()
-            print(
-                f"{start + 250:,}: {process.memory_info().rss / 1e6:.0f} MB, {process.num_fds()} files, {state}",
-                flush=True,
-            )
-    print(dict(kinds), f"lost: {kinds['lost']}")
+            health = client.get(client.base_url.join("/health")).json()
+            megabytes = server.process.memory_info().rss / 1e6
+            print(f"{end:,}: {megabytes:.0f} MB, {server.process.num_fds()} files, {health}", flush=True)
+    print(dict(outcomes), f"lost: {outcomes['lost']}")
 
 
 def main() -> None:
@@ -133,9 +171,13 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--requests", type=int, default=2000)
     args = parser.parse_args()
-    if args.what == "speed" and args.work is None:
+
+    if args.what == "soak":
+        soak(args.requests)
+    elif args.work is None:
         parser.error("speed needs --work")
-    (speed if args.what == "speed" else soak)(args)
+    else:
+        measure_speed(args.work, args.preset, args.rounds)
 
 
 if __name__ == "__main__":

@@ -5,128 +5,130 @@ python benchmarks/streaming.py budgets --work SCRATCH    speed and peak memory f
 """
 
 import argparse
-import mmap
-import multiprocessing
-import os
-import re
 import statistics
 import sys
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import llama_cpp
-import psutil
 import torch
-from compare import check_output, make_files
-from work import Work, tokens_per_second
+from checkpoints import check_output, make_checkpoint_and_gguf, shard_paths
+from machine import GIB, drop_from_page_cache, in_new_process, occupy_memory, process_memory
+from transformers import PreTrainedModel
+from workload import Workload, tokens_per_second
 
 from kimi_k3 import KimiK3ForConditionalGeneration
 from kimi_k3.checkpoint.memory_report import MemoryReport
 
+# These read the weights that stay in memory, and fill the expert cache.
+WARM_UP_WORKLOADS = (Workload(prompt_tokens=256), Workload(decode_steps=8))
+# With these options, llama.cpp runs straight from its mapped file.
+LLAMA_CPP_OPTIONS = ("-lm", "mmap", "--repack", "0")
+
 
 class Result(NamedTuple):
-    """For each token."""
+    """What one workload measured."""
 
-    speed: float
-    bytes_read: float
-    chosen_bytes: float
+    speed: float  # This is in tokens a second.
+    bytes_read: float  # Each token read this much from the disk.
+    chosen_bytes: float  # Each token needed this much of the experts, whether they were cached or not.
 
 
 class Run(NamedTuple):
-    results: dict[Work, Result]
+    """What one process measured."""
+
+    results: dict[Workload, Result]
     report: MemoryReport
-    growth: int  # of the peak resident memory, over the size before loading
+    peak_growth: int  # This is the peak resident memory, minus the process's size before loading.
 
 
-def status(key: str) -> int:
-    return 1024 * int(re.findall(rf"{key}:\s+(\d+)", Path("/proc/self/status").read_text())[0])
+def measure_workload(model: PreTrainedModel, workload: Workload, seed: int) -> Result:
+    before = model.memory_report(measure_disk=False)
+    speed = tokens_per_second(model, workload, seed)
+    after = model.memory_report(measure_disk=False)
+
+    num_tokens = workload.prompt_tokens or workload.decode_steps + 1
+    expert_cache = model.base_model.runtime.host_memory.expert_cache
+    chosen_bytes = 0.0
+    if expert_cache:
+        bytes_per_expert = after.experts.on_disk / expert_cache.num_experts
+        chosen_bytes = (after.experts_needed - before.experts_needed) * bytes_per_expert
+    return Result(speed, (after.bytes_read - before.bytes_read) / num_tokens, chosen_bytes / num_tokens)
 
 
-def time_work(model: Any, work: Work, seed: int) -> Result:
-    before, speed = model.memory_report(False), tokens_per_second(model, work, seed)
-    after, tokens, cache = (
-        model.memory_report(False),
-        work.prompt or work.decode + 1,
-        model.base_model.runtime.host_memory.expert_cache,
-    )
-    chosen = (after.experts_needed - before.experts_needed) * after.experts.on_disk / cache.num_experts if cache else 0
-    return Result(speed, (after.bytes_read - before.bytes_read) / tokens, chosen / tokens)
+def load_and_measure(folder: Path, workloads: list[Workload], seed: int, load_options: dict[str, Any]) -> Run:
+    """Load the model and run the workloads. The peak memory is meaningful only in a new process."""
+    size_before = process_memory("VmRSS")
+    model = KimiK3ForConditionalGeneration.from_pretrained(folder, backend="cpu", **load_options)
+    for workload in WARM_UP_WORKLOADS:
+        tokens_per_second(model, workload, 1000 + seed)
+    results = {workload: measure_workload(model, workload, seed) for workload in workloads}
+    peak_growth = process_memory("VmHWM") - size_before
+    return Run(results, model.memory_report(), peak_growth)
 
 
-def run_here(folder: Path, works: list[Work], seed: int, options: dict[str, Any]) -> Run:
-    before = status("VmRSS")
-    model = KimiK3ForConditionalGeneration.from_pretrained(folder, backend="cpu", **options)
-    for warming in Work(256), Work(decode=8):  # reads what stays in memory, and fills the cache
-        tokens_per_second(model, warming, 1000 + seed)
-    results = {work: time_work(model, work, seed) for work in works}
-    growth = status("VmHWM") - before
-    return Run(results, model.memory_report(), growth)
-
-
-def check_here(folder: Path) -> None:
+def check_output_from_disk(folder: Path) -> None:
     check_output(KimiK3ForConditionalGeneration.from_pretrained(folder, device_map="disk"), folder)
 
 
-def in_new_process(function: Any, *arguments: Any) -> Any:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
+def median_result(runs: list[Run], workload: Workload) -> Result:
+    results = [run.results[workload] for run in runs]
+    return Result(*(statistics.median(values) for values in zip(*results, strict=True)))
 
 
-def drop_from_cache(*paths: Path) -> None:
-    for path in paths:
-        with path.open("rb") as file:
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+def compare_with_llama_cpp(
+    folder: Path, gguf: Path, workloads: list[Workload], free_bytes: float, num_rounds: int
+) -> None:
+    """Run the two engines in turn with only `free_bytes` of memory available, and print a table."""
+    drop_from_page_cache([gguf])
+    resident = in_new_process(load_and_measure, folder, workloads, 0, {"device_map": "cpu"})
+
+    occupied = occupy_memory(free_bytes)
+    our_runs = []
+    llama_cpp_runs = []
+    for seed in range(num_rounds):
+        drop_from_page_cache(shard_paths(folder))
+        llama_cpp_speeds = {
+            workload: llama_cpp.tokens_per_second(gguf, torch.get_num_threads(), workload, *LLAMA_CPP_OPTIONS)
+            for workload in workloads
+        }
+        llama_cpp_runs.append(llama_cpp_speeds)
+        drop_from_page_cache([gguf])
+        run = in_new_process(load_and_measure, folder, workloads, seed, {})
+        our_runs.append(run)
+        print(list(llama_cpp_speeds.values()), list(run.results.values()), run.report, sep="\n", file=sys.stderr)
+    del occupied
+
+    disk_speed = statistics.median(run.report.disk_bytes_per_second for run in our_runs)
+    room_for_experts = free_bytes - resident.report.trunk.in_memory
+    share_on_disk = 1 - room_for_experts / resident.report.experts.in_memory
+    print(f"Direct reads: {disk_speed / 1e9:.2f} GB/s. {share_on_disk:.0%} of the experts cannot fit.")
+    print("| Work | llama.cpp | Ours | Ratio | Resident | Limit | Of the limit | Read per token |")
+    print("|---" * 8 + "|")
+    for workload in workloads:
+        ours = median_result(our_runs, workload)
+        llama_cpp_speed = statistics.median(speeds[workload] for speeds in llama_cpp_runs)
+        resident_speed = resident.results[workload].speed
+        max_speed = min(disk_speed / (ours.chosen_bytes * share_on_disk), resident_speed)
+        comparison = f"{llama_cpp_speed:.2f} | {ours.speed:.2f} | {ours.speed / llama_cpp_speed:.2f}×"
+        limits = f"{resident_speed:.2f} | {max_speed:.2f} | {ours.speed / max_speed:.0%}"
+        print(f"| {workload} | {comparison} | {limits} | {ours.bytes_read / 1e6:.0f} MB |")
 
 
-def take_all_but(free: float) -> list[mmap.mmap]:
-    taken = []
-    while (excess := int(psutil.virtual_memory().available - free)) > 1 << 24:
-        taken.append(mmap.mmap(-1, min(excess, 1 << 30), flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE))
-    return taken
-
-
-def median_result(runs: list[Run], work: Work) -> Result:
-    return Result(*map(statistics.median, zip(*(run.results[work] for run in runs), strict=True)))
-
-
-def peer(folder: Path, gguf: Path, works: list[Work], args: argparse.Namespace) -> None:
-    drop_from_cache(gguf)
-    resident, free = in_new_process(run_here, folder, works, 0, {"device_map": "cpu"}), args.free * 2**30
-    taken, runs, theirs = take_all_but(free), [], []
-    for seed in range(args.rounds):
-        drop_from_cache(*folder.glob("*.safetensors"))
-        mapped = ("-lm", "mmap", "--repack", "0")
-        theirs.append(
-            {work: llama_cpp.tokens_per_second(gguf, torch.get_num_threads(), work, *mapped) for work in works}
-        )
-        drop_from_cache(gguf)
-        runs.append(in_new_process(run_here, folder, works, seed, {}))
-        print(list(theirs[-1].values()), list(runs[-1].results.values()), runs[-1].report, sep="\n", file=sys.stderr)
-    del taken
-    disk, report = statistics.median(run.report.disk_bytes_per_second for run in runs), resident.report
-    unfit = 1 - (free - report.trunk.in_memory) / report.experts.in_memory
-    print(f"Direct reads: {disk / 1e9:.2f} GB/s. {unfit:.0%} of the experts cannot fit.")
-    print("| Work | llama.cpp | Ours | Ratio | Resident | Limit | Of the limit | Read per token |\n" + "|---" * 8 + "|")
-    for work in works:
-        ours, other = median_result(runs, work), statistics.median(speeds[work] for speeds in theirs)
-        limit = min(disk / (ours.chosen_bytes * unfit), whole := resident.results[work].speed)
-        figures = f"{other:.2f} | {ours.speed:.2f} | {ours.speed / other:.2f}× | {whole:.2f} | {limit:.2f}"
-        print(f"| {work} | {figures} | {ours.speed / limit:.0%} | {ours.bytes_read / 1e6:.0f} MB |")
-
-
-def budgets(folder: Path, gguf: Path, works: list[Work], args: argparse.Namespace) -> None:
-    drop_from_cache(gguf)
-    columns = ["`max_memory`", "Peak growth", "Trunk on disk", "Cached experts", *map(str, works)]
-    print("|", " | ".join(columns), "|\n" + "|---" * len(columns) + "|")
-    for budget in args.budgets:
-        options = {"max_memory": {"cpu": f"{budget}GB"}}
-        runs = [in_new_process(run_here, folder, works, seed, options) for seed in range(args.rounds)]
-        report, peak = runs[0].report, max(run.growth for run in runs)
-        cached = report.cache_slots if report.experts.on_disk else "all, mapped"
-        speeds = " | ".join(f"{median_result(runs, work).speed:.2f}" for work in works)
-        places = f"{report.trunk.on_disk / 1e9:.1f} GB | {cached}"
-        print(f"| {budget:g} GB | {peak / 1e9:.2f} GB | {places} | {speeds} |", flush=True)
+def compare_budgets(folder: Path, workloads: list[Workload], budgets_in_gb: list[float], num_rounds: int) -> None:
+    """Print a table of the peak memory and the speeds at each `max_memory`."""
+    columns = ["`max_memory`", "Peak growth", "Trunk on disk", "Cached experts", *map(str, workloads)]
+    print(f"| {' | '.join(columns)} |")
+    print("|---" * len(columns) + "|")
+    for budget in budgets_in_gb:
+        load_options = {"max_memory": {"cpu": f"{budget}GB"}}
+        runs = [in_new_process(load_and_measure, folder, workloads, seed, load_options) for seed in range(num_rounds)]
+        report = runs[0].report
+        peak_growth = max(run.peak_growth for run in runs)
+        cached_experts = report.cache_slots if report.experts.on_disk else "all, mapped"
+        placement = f"{report.trunk.on_disk / 1e9:.1f} GB | {cached_experts}"
+        speeds = " | ".join(f"{median_result(runs, workload).speed:.2f}" for workload in workloads)
+        print(f"| {budget:g} GB | {peak_growth / 1e9:.2f} GB | {placement} | {speeds} |", flush=True)
 
 
 def main() -> None:
@@ -138,12 +140,16 @@ def main() -> None:
     parser.add_argument("--prompts", type=int, nargs="*", default=[32, 512], help="prompt lengths")
     parser.add_argument("--decode", type=int, default=24, help="steps to decode")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.set_defaults(preset="slice", set=["num_experts=192"], trunk="bf16")
     args = parser.parse_args()
-    folder, gguf = make_files(args)
-    in_new_process(check_here, folder)
-    table = peer if args.table == "peer" else budgets
-    table(folder, gguf, [Work(decode=args.decode), *map(Work, args.prompts)], args)
+    workloads = [Workload(decode_steps=args.decode), *(Workload(prompt_tokens=length) for length in args.prompts)]
+
+    folder, gguf = make_checkpoint_and_gguf(args.work, "slice", ["num_experts=192"])
+    in_new_process(check_output_from_disk, folder)
+    if args.table == "peer":
+        compare_with_llama_cpp(folder, gguf, workloads, args.free * GIB, args.rounds)
+    else:
+        drop_from_page_cache([gguf])
+        compare_budgets(folder, workloads, args.budgets, args.rounds)
 
 
 if __name__ == "__main__":

@@ -6,39 +6,54 @@ python benchmarks/training.py peer --work SCRATCH
 
 import argparse
 import statistics
-import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import torch
-from compare import make_checkpoint, warm
+from checkpoints import make_checkpoint, shard_paths
+from machine import GIB, in_new_process, occupy_memory, process_memory, warm_page_cache
 from peft import LoraConfig, get_peft_model
-from streaming import in_new_process, status, take_all_but
-from transformers import AutoModelForCausalLM
-from work import random_ids
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM, PreTrainedModel
+from workload import random_ids, time_call
 
 from kimi_k3 import KimiK3ForCausalLM
 
-# `dev` with Kimi-Linear's options, which transformers has a model for.
-KIMI_LINEAR = [
-    *("vocab_size=4096", 'hidden_act="silu"', "mla_use_output_gate=false", "kda_use_full_rank_gate=false"),
-    *("latent_moe_use_norm=false", "attn_res_block_size=null", "q_lora_rank=null", "routed_expert_hidden_size=null"),
-    *("packed=null", "vision=null"),
+LORA_TOKENS = 512
+# These changes give `dev` the options of Kimi-Linear, for which transformers has a model of its own.
+KIMI_LINEAR_CHANGES = [
+    "vocab_size=4096",
+    'hidden_act="silu"',
+    "mla_use_output_gate=false",
+    "kda_use_full_rank_gate=false",
+    "latent_moe_use_norm=false",
+    "attn_res_block_size=null",
+    "q_lora_rank=null",
+    "routed_expert_hidden_size=null",
+    "packed=null",
+    "vision=null",
 ]
 
 
-def seconds(work: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    work()
-    return time.perf_counter() - start
+class TrainingResult(NamedTuple):
+    """What one process measured while it trained all of a model's weights."""
+
+    first_loss: float
+    step_seconds: float
+    peak_bytes: int
+
+    def describe_cost(self) -> str:
+        return f"{self.step_seconds:.2f} s, {self.peak_bytes / 1e9:.1f} GB"
 
 
-def stepper(model: Any, ids: torch.Tensor) -> Callable[[], float]:
-    optimizer = torch.optim.AdamW([x for x in model.parameters() if x.requires_grad], 1e-5, fused=True)
+def make_training_step(model: nn.Module, input_ids: Tensor) -> Callable[[], float]:
+    """Return a function that takes one AdamW step on these tokens, and returns the loss."""
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(trainable, lr=1e-5, fused=True)
 
     def step() -> float:
-        loss = model(ids, labels=ids).loss
+        loss = model(input_ids, labels=input_ids).loss
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -47,52 +62,89 @@ def stepper(model: Any, ids: torch.Tensor) -> Callable[[], float]:
     return step
 
 
-def lora(folder: Path, args: argparse.Namespace) -> None:
-    before, base = status("RssAnon"), KimiK3ForCausalLM.from_pretrained(folder)
-    model, ids = get_peft_model(base, LoraConfig(r=16, target_modules=args.targets)), random_ids(base, 1, 512, 0)
+def measure_lora(folder: Path, targets: str | list[str], num_rounds: int) -> None:
+    """Time a LoRA step against forward passes. The peak memory is meaningful only in a new process."""
+    size_before = process_memory("RssAnon")
+    base_model = KimiK3ForCausalLM.from_pretrained(folder)
+    model = get_peft_model(base_model, LoraConfig(r=16, target_modules=targets))
     model.train().gradient_checkpointing_enable()
-    step = stepper(model, ids)
+    input_ids = random_ids(base_model, 1, LORA_TOKENS, seed=0)
+    step = make_training_step(model, input_ids)
 
     @torch.no_grad()
     def forward() -> None:
-        model(ids, use_cache=False)
+        model(input_ids, use_cache=False)
 
-    def bare_forward() -> None:
+    def forward_without_adapter() -> None:
         with model.disable_adapter():
             forward()
 
-    step()
-    rounds = [[seconds(work) for work in (forward, step, bare_forward)] for _ in range(args.rounds)]
-    passes, steps, bare = map(statistics.median, zip(*rounds, strict=True))
-    print(f"A step takes {steps:.1f} s: {steps / passes:.2f} forward passes, or {steps / bare:.2f} without the adapter")
-    print(f"Peak memory beside mapped weights: {(status('VmHWM') - status('RssFile') - before) / 1e9:.2f} GB")
-    print(base.memory_report(False))
+    step()  # This step only warms up.
+    rounds = [(time_call(forward), time_call(step), time_call(forward_without_adapter)) for _ in range(num_rounds)]
+    forward_seconds, step_seconds, base_seconds = (statistics.median(times) for times in zip(*rounds, strict=True))
+    print(
+        f"A step takes {step_seconds:.1f} s: {step_seconds / forward_seconds:.2f} forward passes, "
+        f"or {step_seconds / base_seconds:.2f} without the adapter"
+    )
+    peak_growth = process_memory("VmHWM") - process_memory("RssFile") - size_before
+    print(f"Peak memory beside mapped weights: {peak_growth / 1e9:.2f} GB")
+    print(base_model.memory_report(measure_disk=False))
 
 
-def load_peer(folder: Path, dtype: torch.dtype) -> Any:
-    """It wants `A_log` in another shape."""
+def run_lora_benchmark(args: argparse.Namespace) -> None:
+    changes = [f"num_experts={args.experts}"] if args.experts else []
+    folder = make_checkpoint(args.work / "-".join(["slice", *changes]), "slice", changes)
+    occupied = []
+    if args.free:
+        occupied = occupy_memory(args.free * GIB)
+    else:
+        warm_page_cache(shard_paths(folder))
+    in_new_process(measure_lora, folder, args.targets, args.rounds)
+    del occupied
+
+
+def load_our_model(folder: Path, dtype: torch.dtype) -> PreTrainedModel:
+    return KimiK3ForCausalLM.from_pretrained(folder, dtype=dtype)
+
+
+def load_kimi_linear(folder: Path, dtype: torch.dtype) -> PreTrainedModel:
+    """Load transformers' own model. It expects `A_log` in another shape, so those values are copied in afterwards."""
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, ignore_mismatched_sizes=True)
     for name, weight in KimiK3ForCausalLM.from_pretrained(folder).named_parameters():
         if name.endswith("A_log"):
-            model.get_parameter(name.replace("A_log", "forget_gate.A_log")).data.view(-1).copy_(weight.data)
+            target = model.get_parameter(name.replace("A_log", "forget_gate.A_log"))
+            target.data.view(-1).copy_(weight.data)
     return model
 
 
-def full_steps(folder: Path, is_ours: bool, tokens: int, dtype: torch.dtype, rounds: int) -> tuple[float, float, int]:
-    """The first loss, the median time and the peak memory."""
-    model = (KimiK3ForCausalLM.from_pretrained if is_ours else load_peer)(folder, dtype=dtype).train()
-    step = stepper(model, random_ids(model, 1, tokens, 0))
-    return step(), statistics.median(seconds(step) for _ in range(rounds)), status("VmHWM")
+def measure_full_training(
+    load: Callable[[Path, torch.dtype], PreTrainedModel],
+    folder: Path,
+    dtype: torch.dtype,
+    num_tokens: int,
+    num_rounds: int,
+) -> TrainingResult:
+    """Time steps that train every weight. The peak memory is meaningful only in a new process."""
+    model = load(folder, dtype).train()
+    step = make_training_step(model, random_ids(model, 1, num_tokens, seed=0))
+    first_loss = step()
+    step_seconds = statistics.median(time_call(step) for _ in range(num_rounds))
+    return TrainingResult(first_loss, step_seconds, process_memory("VmHWM"))
 
 
-def peer(folder: Path, args: argparse.Namespace) -> None:
-    print("| dtype | Tokens | `kimi_linear` | Ours | Ratio | First loss of each |\n" + "|---" * 6 + "|")
+def compare_with_kimi_linear(args: argparse.Namespace) -> None:
+    folder = make_checkpoint(args.work / "dev-linear", "dev", KIMI_LINEAR_CHANGES)
+    print("| dtype | Tokens | `kimi_linear` | Ours | Ratio | First loss of each |")
+    print("|---" * 6 + "|")
     for dtype in torch.float32, torch.bfloat16:
-        for tokens in args.tokens:
-            theirs, ours = (in_new_process(full_steps, folder, x, tokens, dtype, args.rounds) for x in (False, True))
-            costs = " | ".join(f"{duration:.2f} s, {peak / 1e9:.1f} GB" for _, duration, peak in (theirs, ours))
-            name, losses = str(dtype).removeprefix("torch."), f"{theirs[0]:.4f}, {ours[0]:.4f}"
-            print(f"| {name} | {tokens:,} | {costs} | {theirs[1] / ours[1]:.1f}× | {losses} |", flush=True)
+        dtype_name = str(dtype).removeprefix("torch.")
+        for num_tokens in args.tokens:
+            theirs = in_new_process(measure_full_training, load_kimi_linear, folder, dtype, num_tokens, args.rounds)
+            ours = in_new_process(measure_full_training, load_our_model, folder, dtype, num_tokens, args.rounds)
+            costs = f"{theirs.describe_cost()} | {ours.describe_cost()}"
+            speedup = theirs.step_seconds / ours.step_seconds
+            losses = f"{theirs.first_loss:.4f}, {ours.first_loss:.4f}"
+            print(f"| {dtype_name} | {num_tokens:,} | {costs} | {speedup:.1f}× | {losses} |", flush=True)
 
 
 def main() -> None:
@@ -105,13 +157,10 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, nargs="+", default=[512, 4096])
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
-    if args.table == "peer":
-        return peer(make_checkpoint(args.work / "dev-linear", "dev", KIMI_LINEAR), args)
-    changes = [f"num_experts={args.experts}"] if args.experts else []
-    folder = make_checkpoint(args.work / "-".join(["slice", *changes]), "slice", changes)
-    taken = take_all_but(args.free * 2**30) if args.free else warm(folder.glob("*.safetensors"))
-    in_new_process(lora, folder, args)
-    del taken
+    if args.table == "lora":
+        run_lora_benchmark(args)
+    else:
+        compare_with_kimi_linear(args)
 
 
 if __name__ == "__main__":
