@@ -1,51 +1,47 @@
-"""Sharing a budget of bytes between the weights, the buffers for reading and the work. Nothing here touches a model."""
+"""Sharing a budget of host memory among the weights, the buffers that read them from disk, and the activations.
+
+This is all arithmetic on numbers of bytes. Nothing here touches a model or a file.
+"""
 
 import enum
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tqdm import tqdm
 
-from ..configuration_kimi_k3 import KDA, MLA
+from ..configuration_kimi_k3 import KDA, MLA, KimiK3TextConfig
 
-RUNTIME = 256 << 20  # Numba, the kernels' scratch memory and the allocator's slack
-BYTES_PER_TENSOR = 1200  # what reading the headers leaves behind
-MIN_CHUNK_TOKENS, AMPLE_CHUNK_TOKENS = 512, 4096  # tokens; every budget has room for the first
-WORK_SHARE = 16
-RING_SLOTS = 4
-SIZE = re.compile(r"(\d+(?:\.\d*)?) ?(?:([KMGT])(I)?)?B?")
-
-
-def format_bytes(count: float) -> str:
-    return tqdm.format_sizeof(count, "B")
+RUNTIME_BYTES = 256 << 20  # Numba, the kernels' scratch memory and the allocator's slack take this much.
+BYTES_PER_TENSOR = 1200  # Reading the headers leaves this much behind for each tensor of a checkpoint.
+MIN_CHUNK_TOKENS = 512  # Every budget has room for a chunk of a prompt that is this long.
+AMPLE_CHUNK_TOKENS = 4096  # No memory is set aside for a longer chunk than this.
+PROMPT_ROOM_DIVISOR = 16  # Nor is more set aside than the budget divided by this.
+RING_SLOTS = 4  # A ring of buffers for reading has up to this many.
+FLOAT32_BYTES = 4
 
 
-def parse_size(given: Any, name: str = "max_memory") -> int:
-    """As accelerate reads a size, but also in terabytes, and never in bits."""
-    if not (match := SIZE.fullmatch(str(given).strip().upper())):
+# Sizes as people write them
+
+SIZE_PATTERN = re.compile(r"(?P<number>\d+(?:\.\d*)?) ?(?:(?P<prefix>[KMGT])(?P<binary>I)?)?B?")
+PREFIX_POWERS = {None: 0, "K": 1, "M": 2, "G": 3, "T": 4}
+
+
+def format_bytes(num_bytes: float) -> str:
+    return tqdm.format_sizeof(num_bytes, "B")
+
+
+def parse_size(given: object, name: str = "max_memory") -> int:
+    """Read a size as accelerate does, but also in terabytes, and never in bits. An error names the option `name`."""
+    match = SIZE_PATTERN.fullmatch(str(given).strip().upper())
+    if match is None:
         raise ValueError(f'{name} is {given!r}, and must be a number of bytes or a size such as "64GB"')
-    return int(float(match[1]) * (1024 if match[3] else 1000) ** " KMGT".index(match[2] or " "))
+    base = 1024 if match["binary"] else 1000
+    return int(float(match["number"]) * base ** PREFIX_POWERS[match["prefix"]])
 
 
-class WeightKind(enum.IntEnum):
-    """In the order in which they get memory."""
-
-    TRUNK = 0
-    EXPERTS = 1
-    EMBEDDINGS = 2
-
-
-class MovableWeights(NamedTuple):
-    """Weights that can stay on disk: a matrix, or a layer's packed experts."""
-
-    name: str
-    kind: WeightKind
-    nbytes: int
-    slot: int  # the bytes of a buffer to read it through
-    place: str | None = None  # "cpu" or "disk", if the user chose
-    experts: int = 0  # if they are packed, and so are cached one by one
+# Activations
 
 
 class PassSize(NamedTuple):
@@ -60,108 +56,250 @@ class PassSize(NamedTuple):
 
 
 class ActivationMemory:
-    """Estimates of the memory that a forward pass takes."""
+    """Estimates of the bytes that a forward pass and its cache take, in a model whose dtype has `itemsize` bytes.
 
-    def __init__(self, config: Any, itemsize: int) -> None:
-        options, kinds, heads = config.linear_attn_config or {}, config.layer_types, config.num_attention_heads
-        head_dim = options.get("head_dim", 0)
-        channels, shared = options.get("num_heads", 0) * head_dim, config.qk_rope_head_dim or 0
-        key, blocks = config.qk_nope_head_dim + shared, len(kinds) // (config.attn_res_block_size or len(kinds))
-        in_layer = max(36 * channels, 4 * itemsize * config.intermediate_size, 3 * itemsize * heads * key)
-        self.layers, self.state = len(kinds), kinds.count(KDA) * 4 * channels * (head_dim + 9)
-        self.per_token = in_layer + (blocks + 6) * itemsize * config.hidden_size
-        self.per_cached_token = kinds.count(MLA) * (config.kv_lora_rank + shared) * itemsize * 5 // 4
-        self.per_expanded_token = heads * (key + config.qk_nope_head_dim + config.v_head_dim) * itemsize
-        self.per_logits, self.sampling = itemsize * config.vocab_size, 3 * 4 * config.vocab_size
+    The sizes of the cache follow from its tensors' shapes. The numbers of temporary tensors are round allowances, and
+    not exact counts. Each attribute is for one row of a batch.
+    """
+
+    def __init__(self, config: KimiK3TextConfig, itemsize: int) -> None:
+        self.num_layers = len(config.layer_types)
+        self.state = kda_state_bytes(config)
+        self.per_token = bytes_per_new_token(config, itemsize)
+
+        # Each MLA layer caches a latent and a shared key for a token, in a buffer that grows by a quarter at a time.
+        latent_size = config.kv_lora_rank + (config.qk_rope_head_dim or 0)
+        self.per_cached_token = config.layer_types.count(MLA) * latent_size * itemsize * 5 // 4
+        # For a prompt, one MLA layer at a time expands all its latents: each head has the output of `kv_b_proj`, and
+        # a whole key that is put together from it.
+        expanded_size = config.qk_nope_head_dim + config.v_head_dim + qk_head_dim(config)
+        self.per_expanded_token = config.num_attention_heads * expanded_size * itemsize
+
+        self.per_logits = config.vocab_size * itemsize
+        self.sampling = 3 * config.vocab_size * FLOAT32_BYTES  # Choosing a token takes a few copies of its logits.
 
     def for_context(self, rows: int, context: int, is_prompt: bool) -> int:
-        return rows * (
-            self.state + self.sampling + context * (self.per_cached_token + is_prompt * self.per_expanded_token)
-        )
+        """Return the bytes that rows of `context` tokens take, however many of those tokens are new."""
+        per_context_token = self.per_cached_token
+        if is_prompt:
+            per_context_token += self.per_expanded_token
+        return rows * (self.state + self.sampling + context * per_context_token)
 
-    def for_pass(self, rows: int, tokens: int, context: int, logits: int = 1) -> int:
-        return self.for_context(rows, context, tokens > 1) + rows * (tokens * self.per_token + logits * self.per_logits)
+    def for_pass(self, rows: int, tokens: int, context: int, num_logits: int = 1) -> int:
+        """Return the bytes of a pass without gradients. `context` includes the `tokens` that are new."""
+        per_row = tokens * self.per_token + num_logits * self.per_logits
+        return self.for_context(rows, context, is_prompt=tokens > 1) + rows * per_row
 
     def for_min_chunk(self) -> int:
-        return self.for_pass(1, MIN_CHUNK_TOKENS, MIN_CHUNK_TOKENS)
+        return self.for_pass(rows=1, tokens=MIN_CHUNK_TOKENS, context=MIN_CHUNK_TOKENS)
 
     def for_caches(self, lengths: Sequence[int]) -> int:
+        """Return the bytes of separate sequences of these lengths, while they are decoded."""
         return sum(self.for_context(1, length, is_prompt=False) for length in lengths)
 
     def for_training(self, rows: int, tokens: int, is_recomputed: bool) -> int:
-        return rows * tokens * self.per_token * (4 if is_recomputed else 2 * self.layers)
+        """Return the bytes that autograd keeps, beyond those of `for_pass`.
+
+        That is `per_token` for each layer's attention and again for its feed-forward. Gradient checkpointing holds
+        those of one layer at a time, and as much again is allowed for the gradients and the layers' saved inputs.
+        """
+        num_sublayers = 4 if is_recomputed else 2 * self.num_layers
+        return rows * tokens * self.per_token * num_sublayers
 
     def room(self, budget: int) -> int:
-        """What is worth more to a long prompt than to the trunk: each chunk may read all the weights."""
-        return min(budget // WORK_SHARE, AMPLE_CHUNK_TOKENS * self.per_token)
+        """Return the bytes that do more for a long prompt than for the trunk, as each chunk may read every weight."""
+        return min(budget // PROMPT_ROOM_DIVISOR, AMPLE_CHUNK_TOKENS * self.per_token)
 
-    def least(self, stored_bytes: int, tensors: int) -> int:
-        """With all else that is not a weight. A toy, which is smaller than the code that runs it, needs none."""
-        if stored_bytes < RUNTIME:
+    def least(self, stored_bytes: int, num_tensors: int) -> int:
+        """Return the fewest bytes for all that is not a weight, given the size of the checkpoint.
+
+        Nothing is counted for a toy model, which is smaller than the code that runs it.
+        """
+        if stored_bytes < RUNTIME_BYTES:
             return 0
-        return RUNTIME + BYTES_PER_TENSOR * tensors + self.for_min_chunk()
+        return RUNTIME_BYTES + BYTES_PER_TENSOR * num_tensors + self.for_min_chunk()
+
+
+def qk_head_dim(config: KimiK3TextConfig) -> int:
+    return config.qk_nope_head_dim + (config.qk_rope_head_dim or 0)
+
+
+def kda_channels(config: KimiK3TextConfig) -> int:
+    options = config.linear_attn_config or {}
+    return options.get("num_heads", 0) * options.get("head_dim", 0)
+
+
+def kda_state_bytes(config: KimiK3TextConfig) -> int:
+    """Return the bytes of one sequence's state in all the KDA layers, which is float32 and does not grow."""
+    options = config.linear_attn_config or {}
+    recurrent_values = options.get("head_dim", 0)  # Each channel is one row of its head's square matrix.
+    history_values = 3 * 3  # The convolutions of q, k and v each keep three inputs, at the released kernel size of 4.
+    per_layer = kda_channels(config) * (recurrent_values + history_values) * FLOAT32_BYTES
+    return config.layer_types.count(KDA) * per_layer
+
+
+def bytes_per_new_token(config: KimiK3TextConfig, itemsize: int) -> int:
+    """Return the bytes that one token of a pass takes in the residual stream and in the hungriest sub-layer.
+
+    Sub-layers run one after another, so only the largest counts. The routed experts are left out, because they work in
+    waves of a bounded size.
+    """
+    # KDA has its four wide projections, q, k and v after their convolutions, the decay and the output.
+    in_kda = 9 * kda_channels(config) * FLOAT32_BYTES
+    # The dense MLP has its gate, its up projection, their activation and one temporary.
+    in_mlp = 4 * config.intermediate_size * itemsize
+    # MLA has its queries, its output and the output's gate. Keys and values are counted with the context.
+    in_mla = 3 * config.num_attention_heads * qk_head_dim(config) * itemsize
+
+    # Beside the finished residual blocks are a few tensors such as the running sum, its mix and a sub-layer's output.
+    num_layers = len(config.layer_types)
+    num_blocks = num_layers // (config.attn_res_block_size or num_layers)
+    in_residual_stream = (num_blocks + 6) * config.hidden_size * itemsize
+    return max(in_kda, in_mlp, in_mla) + in_residual_stream
+
+
+# Weights
+
+
+class WeightKind(enum.IntEnum):
+    """The kinds of weights that can stay on disk, in the order in which they get memory."""
+
+    TRUNK = 0  # These are the projections that every token goes through.
+    EXPERTS = 1
+    EMBEDDINGS = 2
+
+
+class MovableWeights(NamedTuple):
+    """Weights that can stay on disk: one matrix, or all of a layer's packed experts."""
+
+    name: str
+    kind: WeightKind
+    nbytes: int
+    slot: int  # This is the size of a buffer that holds one slab of the matrix, or one expert.
+    place: str | None = None  # It is "cpu" or "disk" if the user chose.
+    experts: int = 0  # This counts packed experts, which are cached one by one. It is 0 for a matrix.
+
+
+class RingSize(NamedTuple):
+    """The buffers that one kind of weights is read through."""
+
+    num_slots: int
+    slot_size: int
 
 
 @dataclass
 class MemoryPlan:
+    """Which weights stay on disk, and what the rest of a budget is for."""
+
     budget: int
-    spare: int = 0  # beyond the least room for work: for the cache of experts, which a large pass borrows from
+    # These bytes are left beyond the smallest pass. The cache of experts has them, until a larger pass borrows them.
+    spare: int = 0
     on_disk: list[MovableWeights] = field(default_factory=list)
-    rings: dict[WeightKind, tuple[int, int]] = field(default_factory=dict)  # the number of slots, and their size
+    rings: dict[WeightKind, RingSize] = field(default_factory=dict)
+    # A matrix on disk that is named here keeps this many of its first slabs in memory.
     kept_slabs: dict[str, int] = field(default_factory=dict)
 
 
-def rings_for(parts: Sequence[MovableWeights], slots: int) -> dict[WeightKind, tuple[int, int]]:
-    sizes = {kind: max((part.slot for part in parts if part.kind == kind), default=0) for kind in WeightKind}
-    return {kind: (slots, slot) for kind, slot in sizes.items() if slot}
+def total_bytes(parts: Sequence[MovableWeights]) -> int:
+    return sum(part.nbytes for part in parts)
 
 
-def ring_bytes(parts: Sequence[MovableWeights], slots: int) -> int:
-    return sum(count * slot for count, slot in rings_for(parts, slots).values())
+def max_slot_size(parts: Sequence[MovableWeights]) -> int:
+    return max((part.slot for part in parts), default=0)
 
 
-def least_budget(parts: Sequence[MovableWeights], fixed: int, slots: int = 1) -> int:
-    """`fixed` is the weights that cannot stay on disk, and the least room for work."""
-    movable = [part for part in parts if part.place != "cpu"]
-    least = fixed + sum(part.nbytes for part in parts if part.place == "cpu")
-    for group in ([part for part in movable if part.kind == kind] for kind in WeightKind):
-        streamed, forced = ring_bytes(group, slots), [part for part in group if part.place == "disk"]
-        least += min(streamed, sum(part.nbytes for part in group if not part.place) + ring_bytes(forced, slots))
-    return least
+def placed_on(parts: Sequence[MovableWeights], place: str | None) -> list[MovableWeights]:
+    """Pick out the parts that the user put on "cpu" or on "disk", or with None, those that were left to the plan."""
+    return [part for part in parts if part.place == place]
 
 
-def plan_memory(parts: Sequence[MovableWeights], fixed: int, budget: int, work_room: int = 0) -> MemoryPlan:
-    """Buffers come first, then each kind in turn. If not all fits, the trunk leaves `work_room` for long prompts."""
-    slots = max(count for count in range(1, RING_SLOTS + 1) if least_budget(parts, fixed, count) <= budget)
-    plan, room = MemoryPlan(budget), budget - least_budget(parts, fixed, slots)
-    fits = fixed + sum(part.nbytes for part in parts) <= budget
+def streamable(parts: Sequence[MovableWeights], kind: WeightKind) -> list[MovableWeights]:
+    """Pick out the parts of one kind that may stay on disk. Those that do will share a ring."""
+    return [part for part in parts if part.kind == kind and part.place != "cpu"]
+
+
+def bytes_if_streamed(group: Sequence[MovableWeights], num_slots: int) -> int:
+    """Return the memory that parts of one kind take if they all stay on disk, which is just their ring."""
+    return num_slots * max_slot_size(group)
+
+
+def bytes_if_resident(group: Sequence[MovableWeights], num_slots: int) -> int:
+    """Return the memory that parts of one kind take if only those that the user put on disk stay there."""
+    return total_bytes(placed_on(group, None)) + bytes_if_streamed(placed_on(group, "disk"), num_slots)
+
+
+def min_group_bytes(group: Sequence[MovableWeights], num_slots: int) -> int:
+    return min(bytes_if_streamed(group, num_slots), bytes_if_resident(group, num_slots))
+
+
+def least_budget(parts: Sequence[MovableWeights], fixed: int, num_slots: int = 1) -> int:
+    """Return the smallest budget that works with rings of `num_slots` buffers.
+
+    `fixed` is the bytes of the weights that cannot stay on disk, and of the smallest pass.
+    """
+    for_groups = sum(min_group_bytes(streamable(parts, kind), num_slots) for kind in WeightKind)
+    return fixed + total_bytes(placed_on(parts, "cpu")) + for_groups
+
+
+def plan_memory(parts: Sequence[MovableWeights], fixed: int, budget: int, prompt_room: int = 0) -> MemoryPlan:
+    """Share out a budget of at least `least_budget`: first to the rings, and then to each kind of weights in turn.
+
+    If not everything fits, the trunk leaves `prompt_room` bytes for the activations of long prompts.
+    """
+    num_slots = max(count for count in range(1, RING_SLOTS + 1) if least_budget(parts, fixed, count) <= budget)
+    everything_fits = fixed + total_bytes(parts) <= budget
+    plan = MemoryPlan(budget)
+    room = budget - least_budget(parts, fixed, num_slots)
+
     for kind in WeightKind:
-        group = [part for part in parts if part.kind == kind and part.place != "cpu"]
-        aside = min(room, work_room) if kind == WeightKind.TRUNK and not fits else 0
-        room += least_budget(group, 0, slots) - aside
-        on_disk = [part for part in group if part.place]
-        if (whole := sum(part.nbytes for part in group if not part.place) + ring_bytes(on_disk, slots)) <= room:
-            room -= whole
+        group = streamable(parts, kind)
+        withheld = 0
+        if kind == WeightKind.TRUNK and not everything_fits:
+            withheld = min(room, prompt_room)
+        room -= withheld
+        room += min_group_bytes(group, num_slots)  # `least_budget` had set this aside for the group.
+
+        resident_bytes = bytes_if_resident(group, num_slots)
+        if resident_bytes <= room:
+            on_disk = placed_on(group, "disk")
+            room -= resident_bytes
         else:
-            on_disk, room = fill(plan, group, room - ring_bytes(group, slots))
+            room -= bytes_if_streamed(group, num_slots)
+            on_disk, room = keep_first_matrices(plan, group, room)
         plan.on_disk += on_disk
-        plan.rings |= rings_for(on_disk, slots)
-        cached = min(room, sum(part.slot * part.experts for part in on_disk))
-        plan.spare, room = plan.spare + cached, room - cached + aside
+        slot_size = max_slot_size(on_disk)
+        if slot_size:
+            plan.rings[kind] = RingSize(num_slots, slot_size)
+
+        # The cache of packed experts comes before the kinds that follow.
+        cache_bytes = min(room, sum(part.slot * part.experts for part in on_disk))
+        plan.spare += cache_bytes
+        room -= cache_bytes
+        room += withheld
+
     plan.spare += room
     return plan
 
 
-def fill(plan: MemoryPlan, group: Sequence[MovableWeights], room: int) -> tuple[list[MovableWeights], int]:
-    """Keep the first matrices, and the first slabs of the next. Returns the parts on disk, and the room left."""
-    on_disk, is_full = [], False
+def keep_first_matrices(
+    plan: MemoryPlan, group: Sequence[MovableWeights], room: int
+) -> tuple[list[MovableWeights], int]:
+    """Fill `room` with the first matrices, and the first slabs of the next, which are noted in the plan.
+
+    Return the parts that stay on disk, and the room that is left.
+    """
+    on_disk = []
+    is_full = False
     for part in group:
-        if part.place or part.experts or is_full or part.kind == WeightKind.EMBEDDINGS:
+        # Packed experts have their cache instead, and embeddings are read by the row and not by the slab.
+        can_be_kept = part.place is None and not part.experts and part.kind != WeightKind.EMBEDDINGS
+        if is_full or not can_be_kept:
             on_disk.append(part)
         elif part.nbytes <= room:
             room -= part.nbytes
         else:
-            plan.kept_slabs[part.name], room = divmod(room, part.slot)
+            plan.kept_slabs[part.name] = room // part.slot
+            room %= part.slot
             on_disk.append(part)
             is_full = True
     return on_disk, room

@@ -1,9 +1,9 @@
-"""Projections and embeddings that lie on disk, and are read a slab of rows at a time."""
+"""Projections and embeddings that lie on disk. A projection is read in *slabs*, each a range of its rows."""
 
 import copy
-import itertools
+import math
 import mmap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -17,26 +17,37 @@ from ..weights.headers import DTYPES, StoredTensor
 from .direct_reads import ShardFile
 from .disk_slots import Block, Extent, ReadAhead, Slot, SlotRing, room_for
 
-SLAB_BYTES = 32 << 20
-ROWS_AT_A_TIME = 64
+SLAB_BYTES = 32 << 20  # A slab has up to about this many bytes.
+LOOK_UP_SLOTS = 64  # This many rows of the embeddings are read at a time.
+TEMPORARY_SLOTS = 2  # A matrix whose ring has no slots makes this many, to use one while the other is filled.
+
+Slab = Tensor | PackedMatrix
 
 
 def row_bytes(entry: StoredTensor) -> int:
     return entry.nbytes // entry.shape[0]
 
 
-def slab_rows(entries: Sequence[StoredTensor]) -> int:
-    """Slabs of about equal height. `entries` are a float matrix, or codes and scales."""
-    count = -(-sum(entry.nbytes for entry in entries) // SLAB_BYTES)
-    return -(-entries[0].shape[0] // count)
+def rows_per_slab(entries: Sequence[StoredTensor]) -> int:
+    """Return the height that cuts a matrix into about equal slabs. `entries` are its floats, or codes and scales."""
+    num_rows = entries[0].shape[0]
+    num_slabs = math.ceil(sum(entry.nbytes for entry in entries) / SLAB_BYTES)
+    return math.ceil(num_rows / num_slabs)
 
 
 def slot_size(entries: Sequence[StoredTensor]) -> int:
-    return room_for(slab_rows(entries) * sum(map(row_bytes, entries)), len(entries))
+    """Return the size of a slot that holds one slab of this matrix."""
+    slab_bytes = rows_per_slab(entries) * sum(map(row_bytes, entries))
+    return room_for(slab_bytes, len(entries))
 
 
 class DiskMatrix:
-    """`form` is a packed format, or the dtype that a float matrix is used in."""
+    """A float or packed matrix on disk.
+
+    `entries` are its floats, or its codes and its scales, and `shards` has the open file of each. `form` is the dtype
+    that floats are used in, or the packed format. The first `kept_slabs` stay in memory once they are read, and the
+    others pass through `ring`. A float matrix is also the `RowSource` of a `DiskTensor`.
+    """
 
     device = torch.device("cpu")
 
@@ -46,137 +57,196 @@ class DiskMatrix:
         shards: Sequence[ShardFile],
         form: Format | torch.dtype,
         ring: SlotRing,
-        kept: int = 0,
+        kept_slabs: int = 0,
     ) -> None:
-        """The first `kept` slabs stay in memory once they are read."""
-        self.entries, self.shards, self.form, self.ring = entries, shards, form, ring
-        self.shape = entries[0].shape  # as stored
-        rows, height = entries[0].shape[0], slab_rows(entries)
-        self.blocks = [
-            Block(self.extents(top, min(height, rows - top)), Slot(slot_size(entries)) if index < kept else None)
-            for index, top in enumerate(range(0, rows, height))
-        ]
-        self.following: list[Block] = []  # what the model reads next
-        self.changed: Tensor | None = None  # takes the file's place once it may have been written to
+        self.entries = entries
+        self.shards = shards
+        self.form = form
+        self.ring = ring
+        self.shape = entries[0].shape  # For a packed matrix, this is the shape of its codes.
 
-    def extents(self, top: int, height: int) -> list[Extent]:
-        parts = zip(self.shards, self.entries, map(row_bytes, self.entries), strict=True)
-        return [Extent(shard, entry.start + top * width, height * width) for shard, entry, width in parts]
+        num_rows = self.shape[0]
+        height = rows_per_slab(entries)
+        self.blocks: list[Block] = []  # There is one for each slab.
+        for index, start in enumerate(range(0, num_rows, height)):
+            home = Slot(slot_size(entries)) if index < kept_slabs else None
+            self.blocks.append(Block(self.extents(start, min(start + height, num_rows)), home))
+        self.next_blocks: list[Block] = []  # The model reads these after this matrix. `chain` sets them.
+        self.changed: Tensor | None = None  # It takes the file's place once the matrix may have been written to.
 
-    def rows_in(self, slot: Slot) -> Any:
-        parts = [slot.part(index).view(-1, row_bytes(entry)) for index, entry in enumerate(self.entries)]
-        return PackedMatrix(self.form, *parts) if isinstance(self.form, Format) else self.floats(parts[0])
+    def extents(self, start: int, end: int) -> list[Extent]:
+        """Locate a range of rows in each of the entries."""
+        extents = []
+        for shard, entry in zip(self.shards, self.entries, strict=True):
+            width = row_bytes(entry)
+            extents.append(Extent(shard, entry.start + start * width, (end - start) * width))
+        return extents
 
-    def floats(self, data: Tensor) -> Tensor:
-        stored = DTYPES[self.entries[0].dtype]
-        assert isinstance(self.form, torch.dtype)
-        data = data.clone() if data.data_ptr() % stored.itemsize else data  # torch needs aligned elements
-        return data.view(stored).to(self.form)
-
-    def slabs(self, read_on: bool = False) -> Iterator[Any]:
-        """Use it within a turn of the reader, and each slab before asking for the next."""
+    def slabs(self, read_next_blocks: bool = False) -> Iterator[Slab]:
+        """Give the slabs in order, inside a `read_scope`. Each is good until the next is asked for."""
         if self.changed is not None:
             yield self.changed
             return
-        ring = self.ring if self.ring.slots else SlotRing(self.ring.reader, 2, slot_size(self.entries))
-        stream = ReadAhead(ring, self.blocks + self.following if read_on else self.blocks)
+        ring = self.ring
+        if not ring.slots:
+            ring = SlotRing(ring.reader, TEMPORARY_SLOTS, slot_size(self.entries))
+        blocks = self.blocks + self.next_blocks if read_next_blocks else self.blocks
+        reads = ReadAhead(ring, blocks)
         for _ in self.blocks:
-            yield self.rows_in(*stream.take())
-        stream.give_back()
+            (slot,) = reads.take()
+            yield self.slab_in(slot)
+        reads.release()  # The last slab's slot can now start on one of the next blocks.
 
-    def rows(self, start: int, end: int) -> Tensor:
-        """Of a float matrix, mapped copy-on-write where they need no conversion."""
-        if self.changed is not None:
-            return self.changed.view(-1, self.shape[-1])[start:end]
-        ((shard, first, size),) = self.extents(start, end - start)
-        view = shard.mappings.map(
-            shard.handle, self.entries[0]._replace(start=first, end=first + size), mmap.ACCESS_COPY
-        )
-        return self.floats(torch.frombuffer(view, dtype=torch.uint8))
-
-    def materialize(self) -> Tensor:
-        if self.changed is None:
-            with torch.inference_mode(False):  # it may be trained later
-                self.changed = self.load()
-        return self.changed
-
-    def with_values(self, values: Tensor | None) -> "DiskMatrix":
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self), changed=values)
-        if values is not None:
-            twin.form, twin.shape = values.dtype, values.shape
-        return twin
-
-    def load(self) -> Tensor:
-        """A float matrix in memory, with no more than a slab besides."""
-        assert isinstance(self.form, torch.dtype)
-        result, top = torch.empty(self.entries[0].shape, dtype=self.form, device="cpu"), 0
-        with self.ring.reader.read_scope():
-            for slab in self.slabs():
-                result.view(len(result), -1)[top : (top := top + len(slab))] = slab
-        return result
-
-    def look_up(self, ids: Tensor) -> Tensor:
-        """Rows of a float matrix. Each is read once."""
-        rows, width = self.entries[0].shape
-        distinct, places = ids.unique(return_inverse=True)
-        if len(distinct) and not 0 <= distinct[0] <= distinct[-1] < rows:
-            raise IndexError(f"Token ids from {int(distinct[0])} to {int(distinct[-1])} do not all lie below {rows}")
-        assert isinstance(self.form, torch.dtype)
-        table = torch.empty(len(distinct), width, dtype=self.form, device="cpu")
-        ring = SlotRing(self.ring.reader, ROWS_AT_A_TIME, room_for(row_bytes(self.entries[0]), 1))
-        with ring.reader.read_scope():
-            stream = ReadAhead(ring, [Block(self.extents(row, 1)) for row in distinct.tolist()])
-            for row in range(len(table)):
-                table[row] = self.rows_in(*stream.take())
-        return table[places]
+    def slab_in(self, slot: Slot) -> Slab:
+        """Return the rows that a slot holds."""
+        parts = [slot.part(index).view(-1, row_bytes(entry)) for index, entry in enumerate(self.entries)]
+        if isinstance(self.form, Format):
+            return PackedMatrix(self.form, *parts)
+        return self.as_floats(*parts)
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
-        return type(None), ()  # a pickle has the weights themselves
+        return type(None), ()  # A pickled model has the weights themselves, and needs no files.
 
     def __deepcopy__(self, memo: dict[int, object]) -> "DiskMatrix":
         return self.with_values(copy.deepcopy(self.changed, memo))
 
+    def with_values(self, values: Tensor | None) -> "DiskMatrix":
+        """Return a matrix with the same files and slots, which holds these values, or with None, those of the file."""
+        result = object.__new__(type(self))  # `copy.copy` would go through `__reduce__`.
+        vars(result).update(vars(self))
+        result.changed = values
+        if values is not None:
+            result.form = values.dtype
+            result.shape = values.shape
+        return result
+
+    # The rest is only for float matrices.
+
+    @property
+    def dtype(self) -> torch.dtype:
+        assert isinstance(self.form, torch.dtype)
+        return self.form
+
+    def as_floats(self, data: Tensor) -> Tensor:
+        """Turn the file's bytes into floats of the dtype that they are used in, without a copy if possible."""
+        stored_dtype = DTYPES[self.entries[0].dtype]
+        if data.data_ptr() % stored_dtype.itemsize:  # torch needs aligned elements.
+            data = data.clone()
+        return data.view(stored_dtype).to(self.dtype)
+
+    def rows(self, start: int, end: int) -> Tensor:
+        """Return the values of a range of rows. Where they need no conversion, they are mapped copy-on-write."""
+        if self.changed is not None:
+            return self.changed.view(-1, self.shape[-1])[start:end]
+        (extent,) = self.extents(start, end)
+        entry = self.entries[0]._replace(start=extent.start, end=extent.start + extent.size)
+        view = extent.shard.mappings.map(extent.shard.descriptor, entry, mmap.ACCESS_COPY)
+        return self.as_floats(torch.frombuffer(view, dtype=torch.uint8))
+
+    def materialize(self) -> Tensor:
+        """Return the whole matrix in memory, where it stays from now on."""
+        if self.changed is None:
+            with torch.inference_mode(False):  # It may be trained later.
+                self.changed = self.load()
+        return self.changed
+
+    def load(self) -> Tensor:
+        """Read the whole matrix into a new tensor, through no more memory than its slots."""
+        result = torch.empty(self.entries[0].shape, dtype=self.dtype, device="cpu")
+        start = 0
+        with self.ring.reader.read_scope():
+            for slab in self.slabs():
+                assert isinstance(slab, Tensor)
+                end = start + len(slab)
+                result.view(len(result), -1)[start:end] = slab
+                start = end
+        return result
+
+    def look_up(self, token_ids: Tensor) -> Tensor:
+        """Return the embeddings `[*token_ids.shape, hidden]`. Each distinct row is read once."""
+        (entry,) = self.entries
+        vocab_size, hidden_size = entry.shape
+        distinct, inverse = token_ids.unique(return_inverse=True)
+        if len(distinct) and not 0 <= distinct[0] <= distinct[-1] < vocab_size:
+            raise IndexError(
+                f"Token ids from {int(distinct[0])} to {int(distinct[-1])} do not all lie below {vocab_size}"
+            )
+
+        embeddings = torch.empty(len(distinct), hidden_size, dtype=self.dtype, device="cpu")
+        ring = SlotRing(self.ring.reader, LOOK_UP_SLOTS, room_for(row_bytes(entry), 1))
+        with ring.reader.read_scope():
+            reads = ReadAhead(ring, [Block(self.extents(row, row + 1)) for row in distinct.tolist()])
+            for index in range(len(embeddings)):
+                (slot,) = reads.take()
+                embeddings[index] = self.as_floats(slot.part(0))
+        return embeddings[inverse]
+
 
 def chain(matrices: Sequence[DiskMatrix]) -> None:
-    """Tell matrices that are used in this order what to read ahead."""
+    """Tell matrices that a pass uses in this order which blocks to read ahead: as many as their ring has slots."""
     blocks = [block for matrix in matrices for block in matrix.blocks]
-    for matrix, end in zip(matrices, itertools.accumulate(len(x.blocks) for x in matrices), strict=True):
-        matrix.following = blocks[end : end + len(matrix.ring.slots)]
+    end = 0
+    for matrix in matrices:
+        end += len(matrix.blocks)
+        matrix.next_blocks = blocks[end : end + len(matrix.ring.slots)]
 
 
 def disk_linear(ops: Ops, x: Tensor, matrix: DiskMatrix, weight: Tensor | None = None) -> Tensor:
-    """`weight` is the parameter that stands for a float matrix."""
+    """Map `x [..., in]` to `[..., out]`, slab by slab. A float matrix's gradient goes to its parameter, `weight`."""
     if needs_gradients(x, weight):
         return _DiskLinear.apply(x, weight, ops, matrix)
-    with matrix.ring.reader.read_scope() as in_a_pass:
-        result, top = None, 0
-        for slab in matrix.slabs(read_on=in_a_pass):
-            part = ops.linear(x, slab)
-            result = part.new_empty(*x.shape[:-1], matrix.shape[0]) if result is None else result
-            result[..., top : (top := top + part.shape[-1])] = part
+    result = None
+    start = 0
+    # Reading ahead for the next matrix only helps inside a pass's own scope, since the end of a scope abandons reads.
+    with matrix.ring.reader.read_scope() as is_inside_pass:
+        for slab in matrix.slabs(read_next_blocks=is_inside_pass):
+            product = ops.linear(x, slab)
+            if result is None:  # The first product tells the dtype, which autocast may have changed.
+                result = product.new_empty(*x.shape[:-1], matrix.shape[0])
+            end = start + product.shape[-1]
+            result[..., start:end] = product
+            start = end
     assert result is not None
     return result
 
 
+def input_gradient(ops: Ops, grad_output: Tensor, slabs: Iterable[Slab]) -> Tensor | None:
+    """Return `grad_output [..., out]` times the matrix, summed over its slabs in at least float32."""
+    dtype = torch.promote_types(grad_output.dtype, torch.float32)
+    total = None
+    start = 0
+    for slab in slabs:
+        end = start + slab.shape[0]
+        term = ops.transposed_linear(grad_output[..., start:end], slab).to(dtype)
+        total = term if total is None else total + term
+        start = end
+    return total
+
+
 class _DiskLinear(torch.autograd.Function):
-    """Reads the matrix again for the backward pass."""
+    """`disk_linear` with gradients. It keeps no slabs, and reads the matrix again for the backward pass."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor | None, ops: Ops, matrix: DiskMatrix) -> Tensor:
-        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)  # autograd checks that it is unchanged
-        ctx.ops, ctx.matrix = ops, matrix
+        _, weight_needs_grad, _, _ = ctx.needs_input_grad
+        # The weight is saved so that autograd checks that it has not changed by then.
+        ctx.save_for_backward(x if weight_needs_grad else None, weight)
+        ctx.ops = ops
+        ctx.matrix = matrix
         return disk_linear(ops, x, matrix)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        grad_x, top = None, 0
-        with ctx.matrix.ring.reader.read_scope():
-            # A graph for second derivatives would keep slabs, whose memory is used again.
-            slabs = [weight] if weight is not None and torch.is_grad_enabled() else ctx.matrix.slabs()
-            for slab in slabs if ctx.needs_input_grad[0] else ():
-                part = grad[..., top : (top := top + slab.shape[0])]
-                term = ctx.ops.transposed_linear(part, slab).to(torch.promote_types(grad.dtype, torch.float32))
-                grad_x = term if grad_x is None else grad_x + term
-        return grad_x, None if x is None else weight_gradient(ctx.ops, grad, x), None, None
+        x_needs_grad, weight_needs_grad, _, _ = ctx.needs_input_grad
+        grad_x = None
+        grad_weight = None
+        if x_needs_grad:
+            with ctx.matrix.ring.reader.read_scope():
+                # A graph for second derivatives would keep the slabs, whose slots are used again.
+                takes_whole_weight = weight is not None and torch.is_grad_enabled()
+                slabs = [weight] if takes_whole_weight else ctx.matrix.slabs()
+                grad_x = input_gradient(ctx.ops, grad_output, slabs)
+        if weight_needs_grad:
+            grad_weight = weight_gradient(ctx.ops, grad_output, x)
+        return grad_x, grad_weight, None, None

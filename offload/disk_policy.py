@@ -1,40 +1,55 @@
-"""Which experts stay in memory.
+"""Which experts on disk are kept in the host's memory.
 
-A token scans every layer in turn, so one LRU order over all layers drops each expert just before it is needed again.
-Here each layer has its own share and order. An expert that the layer needs now is never dropped for another, which is
-what keeps a share useful when it is smaller than a token's choices or a prompt's.
+A token goes through every layer in turn, so one LRU order over all layers would drop each expert just before it is
+needed again. Here each layer has its own quota of slots and its own order. An expert that the layer needs now is never
+dropped for another, which keeps a quota useful even when it is smaller than what one token or one prompt chooses.
 """
 
 from collections.abc import Callable, Iterable
 from typing import Generic, TypeVar
 
-Slot = TypeVar("Slot")
+SlotT = TypeVar("SlotT")
 
 
-class LayerQuotas(Generic[Slot]):
-    def __init__(self, layers: int, capacity: int, new_home: Callable[[], Slot]) -> None:
-        self.capacity, self.new_home = capacity, new_home
-        self.kept: list[dict[int, Slot]] = [{} for _ in range(layers)]  # from the least recently used
+class LayerQuotas(Generic[SlotT]):
+    """Assigns up to `capacity` slots to experts. It reads nothing: a slot itself knows whether it must be filled."""
 
-    def share(self, layer: int) -> int:
+    def __init__(self, num_layers: int, capacity: int, new_slot: Callable[[], SlotT]) -> None:
+        self.capacity = capacity
+        self.new_slot = new_slot
+        # Each layer has its experts' slots by expert id, in order from the least recently used.
+        self.kept: list[dict[int, SlotT]] = [{} for _ in range(num_layers)]
+
+    def quota(self, layer: int) -> int:
+        """Return a layer's number of slots. The quotas add up to the capacity, and the last layers may get one more."""
         return (self.capacity + layer) // len(self.kept)
 
     def resize(self, capacity: int) -> None:
+        """Change the capacity. A layer that is then over its quota drops its least recently used experts."""
         self.capacity = capacity
         for layer, kept in enumerate(self.kept):
-            while len(kept) > self.share(layer):
-                del kept[next(iter(kept))]
+            while len(kept) > self.quota(layer):
+                oldest = next(iter(kept))
+                del kept[oldest]
 
-    def visit(self, layer: int, needed: Iterable[int]) -> dict[int, Slot]:
-        """The homes of the layer's experts, once these are kept as far as they fit. The first count as the newest."""
-        kept, wanted = self.kept[layer], dict.fromkeys(needed)
-        victims = (expert for expert in list(kept) if expert not in wanted)
-        for expert in [expert for expert in wanted if expert not in kept]:
-            if len(kept) < self.share(layer):
-                kept[expert] = self.new_home()
-            elif (victim := next(victims, None)) is not None:
-                kept[expert] = kept.pop(victim)
-        for expert in reversed(wanted):
+    def visit(self, layer: int, expert_ids: Iterable[int]) -> dict[int, SlotT]:
+        """Give slots to the experts that a layer needs now, as far as they fit, and return all the layer's slots.
+
+        The first of `expert_ids` have the first claim, and count as the most recently used.
+        """
+        kept = self.kept[layer]
+        needed = dict.fromkeys(expert_ids)
+        evictable = (expert for expert in list(kept) if expert not in needed)
+        missing = [expert for expert in needed if expert not in kept]
+        for expert in missing:
+            if len(kept) < self.quota(layer):
+                kept[expert] = self.new_slot()
+                continue
+            evicted = next(evictable, None)
+            if evicted is not None:
+                kept[expert] = kept.pop(evicted)
+
+        for expert in reversed(needed):
             if expert in kept:
-                kept[expert] = kept.pop(expert)
+                kept[expert] = kept.pop(expert)  # This moves it to the end of the order.
         return kept

@@ -5,42 +5,62 @@ its address, the matrix stays in memory, so that no change is lost.
 """
 
 import copy
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, SupportsIndex
 
 import torch
 from torch import Tensor, nn
 
+from ..internals.torch import OpOverload
 from ..weights.virtual_tensor import VirtualTensor, in_memory
+from .disk_matrix import DiskMatrix
 
 
 class DiskTensor(VirtualTensor):
-    """Its `matrix` is a `DiskMatrix`."""
+    """A `VirtualTensor` for a `DiskMatrix`, which can also be cast, moved, copied and pickled."""
+
+    matrix: DiskMatrix
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if func is torch.ops.aten.embedding.default and args[0].is_whole() and args[0].matrix.changed is None:
-            return args[0].matrix.look_up(args[1])
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: OpOverload, types: Sequence[type], args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func is torch.ops.aten.embedding.default:  # It needs only a few scattered rows of its argument.
+            weight, token_ids, *_ = args
+            if weight.is_whole() and weight.matrix.changed is None:
+                return weight.matrix.look_up(token_ids)
         return super().__torch_dispatch__(func, types, args, kwargs)
 
-    def rebind(self, value: Tensor) -> None:
+    def set_data(self, value: Tensor) -> None:
+        """Do `self.data = value`, as a module's `to` does. The value may have another shape, dtype or device."""
         if isinstance(value, DiskTensor) and value.is_whole():
-            matrix = value.matrix
+            self.set_matrix(value.matrix)
         elif value.is_cpu:
-            matrix = self.matrix.with_values(in_memory(value).detach().contiguous())
+            self.set_matrix(self.matrix.with_values(in_memory(value).detach().contiguous()))
         else:
-            grad, self.grad = self.grad, None
-            torch.utils.swap_tensors(self, nn.Parameter(value.detach(), self.requires_grad))
-            self.grad = None if grad is None else grad.to(value)
-            return
+            self.become_parameter(value)
+
+    def set_matrix(self, matrix: DiskMatrix) -> None:
+        # torch's own setter takes over the new shape and dtype.
         Tensor.data.__set__(self, DiskTensor(matrix))  # type: ignore[attr-defined]
         self.matrix = matrix
 
-    def like_this(self, tensor: Tensor) -> Tensor:
-        is_parameter = isinstance(self, nn.Parameter)
-        return nn.Parameter(tensor, self.requires_grad) if is_parameter else tensor.requires_grad_(self.requires_grad)
+    def become_parameter(self, value: Tensor) -> None:
+        """Turn this very object into an ordinary parameter on another device, and take its gradient along."""
+        grad = self.grad
+        self.grad = None
+        torch.utils.swap_tensors(self, nn.Parameter(value.detach(), self.requires_grad))
+        self.grad = None if grad is None else grad.to(value)
+
+    def with_same_role(self, tensor: Tensor) -> Tensor:
+        """Make a tensor a parameter if this is one, and have it need gradients if this does."""
+        if isinstance(self, nn.Parameter):
+            return nn.Parameter(tensor, self.requires_grad)
+        return tensor.requires_grad_(self.requires_grad)
 
     def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
-        return self.like_this(DiskTensor(copy.deepcopy(self.matrix, memo), self))
+        return self.with_same_role(DiskTensor(copy.deepcopy(self.matrix, memo), self))
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.like_this(self.read()).__reduce_ex__(protocol)
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        """Pickle the values, as an ordinary tensor that needs no files."""
+        return self.with_same_role(self.read()).__reduce_ex__(protocol)

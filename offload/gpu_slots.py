@@ -1,45 +1,69 @@
-"""Experts' bytes on a card, and their way there."""
+"""The slots that hold experts on a GPU, and copying experts into them. A slot has all the bytes of one expert."""
 
 import itertools
-from collections.abc import Iterable, Mapping
-from typing import Any
+import math
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..weights.banks import StackedBank
-from ..weights.formats import MXFP4, PackedMatrix
+from ..weights.formats import MXFP4, PackedMatrix, Shape
 
-ALIGNMENT = 128
+ALIGNMENT = 128  # Each tensor in a slot begins at a multiple of this many bytes.
 PINNED_BUFFERS = 4
 
 
+class Region(NamedTuple):
+    """The part of each slot that holds one uint8 tensor."""
+
+    start: int
+    shape: Shape
+
+    @property
+    def end(self) -> int:
+        return self.start + math.prod(self.shape)
+
+    @property
+    def aligned_end(self) -> int:
+        return self.end + -self.end % ALIGNMENT
+
+    def view(self, memory: Tensor) -> Tensor:
+        """View this part of `memory [slots, size]` as `[slots, *shape]`."""
+        return memory[:, self.start : self.end].unflatten(1, self.shape)
+
+
 class SlotLayout:
-    """Where an expert's codes and scales lie in a slot."""
+    """Where the codes and the scales of an expert's matrices lie in a slot. `shapes` has each one's `[out, in]`."""
 
     def __init__(self, shapes: Mapping[str, tuple[int, int]]) -> None:
-        self.shapes = {name: [shape for _, shape in MXFP4.tensors(*x).values()] for name, x in shapes.items()}
-        sizes = [-(-rows * width // ALIGNMENT) * ALIGNMENT for pair in self.shapes.values() for rows, width in pair]
-        *starts, self.size = itertools.accumulate(sizes, initial=0)
-        self.starts = dict(zip(shapes, zip(starts[::2], starts[1::2], strict=True), strict=True))
+        self.codes: dict[str, Region] = {}
+        self.scales: dict[str, Region] = {}
+        self.size = 0
+        for name, (rows, columns) in shapes.items():
+            codes_shape, scales_shape = MXFP4.stored_shapes(rows, columns)
+            self.codes[name] = Region(self.size, codes_shape)
+            self.scales[name] = Region(self.codes[name].aligned_end, scales_shape)
+            self.size = self.scales[name].aligned_end
 
     def banks(self, memory: Tensor) -> dict[str, StackedBank]:
-        """Views of `memory [slots, size]`."""
+        """View `memory [slots, size]` as a bank for each matrix."""
+        return {name: StackedBank(self.codes[name].view(memory), self.scales[name].view(memory)) for name in self.codes}
 
-        def part(start: int, shape: tuple[int, ...]) -> Tensor:
-            return memory[:, start : start + shape[0] * shape[1]].unflatten(1, shape)
-
-        return {name: StackedBank(*map(part, self.starts[name], self.shapes[name])) for name in self.shapes}
-
-    def span(self, matrices: Iterable[str]) -> slice:
-        ends = [(self.starts[x][0], self.starts[x][1] + self.shapes[x][1][0] * self.shapes[x][1][1]) for x in matrices]
-        return slice(min(ends)[0], max(ends)[1])
+    def byte_range(self, names: Collection[str]) -> slice:
+        """Return the shortest range of a slot that covers these matrices."""
+        start = min(self.codes[name].start for name in names)
+        end = max(self.scales[name].end for name in names)
+        return slice(start, end)
 
 
 class Slots:
-    def __init__(self, layout: SlotLayout, count: int, device: torch.device, is_pinned: bool = False) -> None:
-        with torch.inference_mode(False):  # they outlive the call that made them
-            self.memory = torch.empty(count, layout.size, dtype=torch.uint8, device=device, pin_memory=is_pinned)
+    """Some slots in one allocation, `memory [slots, size]`, and the `banks` that view it."""
+
+    def __init__(self, layout: SlotLayout, num_slots: int, device: torch.device, is_pinned: bool = False) -> None:
+        with torch.inference_mode(False):  # They outlive the call that made them.
+            self.memory = torch.empty(num_slots, layout.size, dtype=torch.uint8, device=device, pin_memory=is_pinned)
             self.banks = layout.banks(self.memory)
 
     def __len__(self) -> int:
@@ -47,32 +71,47 @@ class Slots:
 
 
 class Uploader:
-    """Copies through pinned buffers on a stream of its own, so that the card computes meanwhile."""
+    """Copies experts to a GPU through pinned buffers, on a stream of its own so that the GPU computes meanwhile.
+
+    Under Triton's interpreter the device is the CPU, whose streams and events do nothing.
+    """
 
     def __init__(self, layout: SlotLayout, device: torch.device) -> None:
-        self.layout, self.device, self.runtime = layout, device, torch.get_device_module(device)
-        self.stream = self.runtime.Stream(device) if device.type == "cuda" else self.runtime.Stream()
-        self.pinned = Slots(layout, PINNED_BUFFERS, torch.device("cpu"), is_pinned=device.type == "cuda")
-        self.turns = itertools.cycle([(index, self.runtime.Event()) for index in range(PINNED_BUFFERS)])
+        is_cuda = device.type == "cuda"
+        self.layout = layout
+        self.device = device
+        self.runtime = torch.get_device_module(device)  # This is `torch.cuda` or `torch.cpu`.
+        self.stream = self.runtime.Stream(device) if is_cuda else self.runtime.Stream()
+        self.pinned = Slots(layout, PINNED_BUFFERS, torch.device("cpu"), is_pinned=is_cuda)
+        # Each pinned buffer's event is recorded after the copy out of it.
+        self.buffer_freed = [self.runtime.Event() for _ in range(PINNED_BUFFERS)]
+        self.buffer_order = itertools.cycle(range(PINNED_BUFFERS))
 
     @property
-    def computing(self) -> Any:
+    def computing(self) -> torch.Stream:
+        """The stream that the model computes on."""
         return self.runtime.current_stream(self.device)
 
     def send(self, matrices: Mapping[str, PackedMatrix], slots: Slots, slot: int) -> None:
-        """The host's bytes are free again when this returns. The card's are there for work queued after `join`."""
-        (index, emptied), span = next(self.turns), self.layout.span(matrices)
-        emptied.synchronize()
+        """Start to copy some of an expert's matrices into a slot.
+
+        The bytes of `matrices` may be reused once this returns. Work that is queued after `join` sees the slot filled.
+        """
+        buffer = next(self.buffer_order)
+        byte_range = self.layout.byte_range(matrices)
+        self.buffer_freed[buffer].synchronize()
         for name, matrix in matrices.items():
-            for target, source in zip(self.pinned.banks[name].matrix(index)[1:], matrix[1:], strict=True):
-                target.copy_(source)
+            pinned_matrix = self.pinned.banks[name].matrix(buffer)
+            pinned_matrix.codes.copy_(matrix.codes)
+            pinned_matrix.scales.copy_(matrix.scales)
         with self.runtime.stream(self.stream):
-            slots.memory[slot, span].copy_(self.pinned.memory[index, span], non_blocking=True)
-        emptied.record(self.stream)
+            slots.memory[slot, byte_range].copy_(self.pinned.memory[buffer, byte_range], non_blocking=True)
+        self.buffer_freed[buffer].record(self.stream)
 
     def follow(self) -> None:
-        """Later copies wait for the work that is queued, which may read their slots."""
+        """Make later copies wait for the work that is queued so far, which may still read their slots."""
         self.stream.wait_stream(self.computing)
 
     def join(self) -> None:
+        """Make later work wait for the copies that are queued so far."""
         self.computing.wait_stream(self.stream)

@@ -1,5 +1,6 @@
 """Banks: the same matrix (w1, w2 or w3) of many experts, in a form that one grouped product can take."""
 
+import math
 from array import array
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
@@ -7,7 +8,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from torch import Tensor
 
-from .formats import MXFP4, PackedMatrix, cpu_address
+from .formats import MXFP4, PackedMatrix, Shape, cpu_address
 
 Span = slice | Tensor  # Some of a layer's sorted choices, as a range or as indices.
 
@@ -29,55 +30,75 @@ class FrozenBank(Protocol):
         """Return a row for each of the sorted expert `ids`, from one or more calls to `product`."""
 
 
-class MatrixBank:
-    """MXFP4 matrices of one shape that lie anywhere in a few byte buffers, with no object for each.
+class AddressTable(NamedTuple):
+    """The addresses of a bank's matrices, which hold for as long as its buffers stay where they were."""
 
-    `places[matrix, part]` is a buffer's index and an offset in it, for the codes and then the scales.
+    buffer_addresses: list[int]
+    matrix_addresses: array
+
+
+class MatrixBank:
+    """MXFP4 matrices of one shape that lie anywhere in a few byte buffers, such as mapped shards.
+
+    The full model has a quarter of a million such matrices, so there is no object for each. Instead, `places` is int64
+    `[matrices, 2, 2]`. For a matrix's codes and then its scales, it has a buffer's index and an offset in that buffer.
     """
 
-    form = MXFP4.name
+    form = MXFP4.name  # The CPU kernels choose their decoder by this.
 
     def __init__(self, shape: tuple[int, int], buffers: Sequence[Tensor], places: np.ndarray) -> None:
-        self.shape, self.buffers, self.places = shape, buffers, places
-        self.known_addresses: tuple[list[int], array] = [], array("q")
+        self.shape = shape
+        self.buffers = buffers
+        self.places = places
+        self.address_table = AddressTable([], array("q"))
 
     @classmethod
     def of(cls, matrices: Sequence[PackedMatrix]) -> "MatrixBank":
+        """Make a bank in which each matrix's codes and scales are buffers of their own."""
         buffers = [part.contiguous().view(-1) for matrix in matrices for part in (matrix.codes, matrix.scales)]
-        places = np.zeros((len(matrices), 2, 2), dtype=np.int64)
-        places[..., 0] = np.arange(len(buffers)).reshape(-1, 2)
-        return cls(matrices[0].shape, buffers, places)
+        buffer_indices = np.arange(len(buffers), dtype=np.int64).reshape(-1, 2)
+        offsets = np.zeros_like(buffer_indices)
+        return cls(matrices[0].shape, buffers, np.stack([buffer_indices, offsets], axis=-1))
+
+    def __len__(self) -> int:
+        return len(self.places)
 
     @property
     def nbytes(self) -> int:
         return len(self) * self.matrix(0).nbytes
 
-    def addresses(self) -> array:
-        """Of each matrix's codes and scales, for now: torch moves a buffer that is shared with another process."""
-        starts = list(map(cpu_address, self.buffers))
-        if starts != self.known_addresses[0]:
-            table = np.array(starts, dtype=np.int64).take(self.places[..., 0]) + self.places[..., 1]
-            self.known_addresses = starts, array("q", table.tobytes())
-        return self.known_addresses[1]
-
-    def __len__(self) -> int:
-        return len(self.places)
-
     def matrix(self, index: int) -> PackedMatrix:
-        parts = zip(self.places[index].tolist(), MXFP4.tensors(*self.shape).values(), strict=True)
-        views = (self.buffers[buffer][at:][: shape[0] * shape[1]].view(shape) for (buffer, at), (_, shape) in parts)
-        return PackedMatrix(MXFP4, *views)
+        codes_place, scales_place = self.places[index].tolist()
+        codes_shape, scales_shape = MXFP4.stored_shapes(*self.shape)
+        return PackedMatrix(MXFP4, self.view_at(codes_place, codes_shape), self.view_at(scales_place, scales_shape))
+
+    def view_at(self, place: Sequence[int], shape: Shape) -> Tensor:
+        buffer_index, offset = place
+        return self.buffers[buffer_index][offset : offset + math.prod(shape)].view(shape)
+
+    def addresses(self) -> array:
+        """Return the address of each matrix's codes and then of its scales, for a CPU kernel.
+
+        Ask again for each product, because torch moves a buffer when it is shared with another process.
+        """
+        buffer_addresses = list(map(cpu_address, self.buffers))
+        if buffer_addresses != self.address_table.buffer_addresses:
+            buffer_indices = self.places[..., 0]
+            offsets = self.places[..., 1]
+            addresses = np.array(buffer_addresses, dtype=np.int64).take(buffer_indices) + offsets
+            self.address_table = AddressTable(buffer_addresses, array("q", addresses.tobytes()))
+        return self.address_table.matrix_addresses
 
     def apply(self, product: BankProduct, ids: Tensor) -> Tensor:
-        """The rows of `product(bank, span of the ids, ids into that bank)`. A bank on disk calls it several times."""
+        """Act as a `FrozenBank`. Every matrix is at hand, so one product covers all the ids."""
         return product(self, slice(None), ids)
 
     def __deepcopy__(self, memo: dict[int, object]) -> "MatrixBank":
-        return self  # as for a PackedMatrix
+        return self  # Nothing writes to it, and a copy would pull mapped files into memory.
 
 
 class StackedBank(NamedTuple):
-    """MXFP4 matrices at equal distances, as in a card's slots. Both tensors are `[matrices, rows, bytes]`."""
+    """MXFP4 matrices at equal distances, as in a GPU's slots. Both tensors are uint8 `[matrices, rows, bytes]`."""
 
     codes: Tensor
     scales: Tensor
@@ -86,26 +107,33 @@ class StackedBank(NamedTuple):
         return PackedMatrix(MXFP4, self.codes[index], self.scales[index])
 
     def apply(self, product: BankProduct, ids: Tensor) -> Tensor:
+        """Act as a `FrozenBank`. Every matrix is at hand, so one product covers all the ids."""
         return product(self, slice(None), ids)
 
 
 class FloatBank:
-    """Contiguous float matrices of one shape and dtype, for the kernels that take a `MatrixBank`."""
+    """Contiguous float matrices of one shape and dtype, for the CPU kernels that take a `MatrixBank`."""
 
     def __init__(self, weights: Sequence[Tensor]) -> None:
-        self.weights, self.shape, self.form = weights, weights[0].shape, weights[0].dtype
+        self.weights = weights
+        self.shape = weights[0].shape
+        self.form = weights[0].dtype
 
     @classmethod
     def of(cls, matrices: Sequence[Tensor | PackedMatrix]) -> "FloatBank | None":
-        weights = [x for x in matrices if isinstance(x, Tensor) and x.is_contiguous()]
-        alike = len(weights) == len(matrices) and len({(x.shape, x.dtype) for x in weights}) == 1
-        return cls(weights) if alike else None
+        """Make a bank of these matrices, or return None if they are not all contiguous floats of one kind."""
+        weights = [matrix for matrix in matrices if isinstance(matrix, Tensor) and matrix.is_contiguous()]
+        kinds = {(weight.shape, weight.dtype) for weight in weights}
+        if len(weights) != len(matrices) or len(kinds) != 1:
+            return None
+        return cls(weights)
 
-    def addresses(self) -> array:
-        return array("q", [address for weight in self.weights for address in (cpu_address(weight), 0)])
+    def __len__(self) -> int:
+        return len(self.weights)
 
     def matrix(self, index: int) -> Tensor:
         return self.weights[index]
 
-    def __len__(self) -> int:
-        return len(self.weights)
+    def addresses(self) -> array:
+        """Return addresses as `MatrixBank` does, with 0 for the scales that a float matrix lacks."""
+        return array("q", [address for weight in self.weights for address in (cpu_address(weight), 0)])

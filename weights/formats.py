@@ -1,69 +1,128 @@
-"""The packed formats: MXFP4, and the int8 and int4-g64 of prepared containers. A low nibble is an even column."""
+"""The packed weight formats, and `PackedMatrix`, which holds a matrix in any of them.
 
+A packed matrix `[rows, columns]` is two tensors: a *code* for each weight, and a *scale* for each group of columns.
+A weight is its code's value times its scale. Four-bit codes lie two to a byte, with the even column in the low nibble.
+
+| Format   | A code's value             | Scales                             | Found in              |
+|----------|----------------------------|------------------------------------|-----------------------|
+| MXFP4    | A four-bit float (E2M1)    | A power of two for each 32 columns | Released checkpoints  |
+| int8     | The signed byte            | A float32 for each row             | Prepared containers   |
+| int4-g64 | The nibble minus 8         | A float32 for each 64 columns      | Prepared containers   |
+
+To add a format for projections:
+
+1. Define its `Format` in this file, and list it in `FORMATS`. `PackedMatrix` can then quantize and decode it, which is
+   all that the reference ops need.
+2. Teach checkpoint/matching.py to recognise its tensors.
+3. Give it a decoder under the same name in kernels/cpu_formats.py, and one in kernels/triton_formats.py, which
+   kernels/triton_products.py selects.
+
+Packed routed experts are always MXFP4, which banks.py and the slots in offload/ rely on.
+"""
+
+import functools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
-CODES = torch.tensor([*MAGNITUDES, *(-value for value in MAGNITUDES)], dtype=torch.float32, device="cpu")
-SCALES = torch.tensor([*(2.0 ** (byte - 127) for byte in range(255)), torch.nan], dtype=torch.float32, device="cpu")
-TensorSpecs = dict[str, tuple[torch.dtype, tuple[int, ...]]]  # the dtype and shape of tensors, by name
-LEAST_SCALE = 1e-20
-SLAB_VALUES = 1 << 22  # values that are decoded or encoded at a time
+SLAB_VALUES = 1 << 22  # A large matrix is decoded or encoded in slabs of rows that hold about this many values.
+
+Shape = tuple[int, ...]
+TensorSpecs = dict[str, tuple[torch.dtype, Shape]]  # The dtype and the shape of some tensors, by name.
 
 
 class Format(NamedTuple):
-    """Four-bit codes stand for `values`, and eight-bit codes for themselves."""
+    """How one format stores a matrix.
+
+    Each instance is a constant of this module, named as its `name` is up to any hyphen: "int4-g64" is `INT4`.
+    """
 
     name: str
-    suffixes: tuple[str, str]  # of the tensors of codes and of scales
-    scale_dtype: torch.dtype
-    group: int  # the columns that share a scale, or 0 for a whole row
-    values: Tensor | None
-    encode: Callable[[Tensor], tuple[Tensor, Tensor]]  # `[rows, groups, group]` to a code each, and scales
+    suffixes: tuple[str, str]  # In a checkpoint, the names of the codes and of the scales end with these.
+    scale_dtype: torch.dtype  # A uint8 scale is an exponent, as in MXFP4. A float32 one is the factor itself.
+    group: int  # This many columns share a scale. With 0, a whole row does.
+    nibble_values: Tensor | None  # These are the values of the 16 four-bit codes. With None, codes are signed bytes.
+    # It maps float32 weights `[rows, groups, group]` to codes of the same shape, and scales `[rows, groups]`.
+    encode: Callable[[Tensor], tuple[Tensor, Tensor]]
+
+    @property
+    def codes_per_byte(self) -> int:
+        return 1 if self.nibble_values is None else 2
 
     def fits(self, columns: int) -> bool:
-        return columns % (self.group or 1) == 0
+        """Tell whether a row of this length is a whole number of groups."""
+        return not self.group or columns % self.group == 0
 
-    def tensors(self, rows: int, columns: int) -> TensorSpecs:
-        """What holds a matrix, by the ends of the names."""
+    def check_fits(self, rows: int, columns: int) -> None:
         if not self.fits(columns):
             raise ValueError(
                 f"{self.name} needs a multiple of {self.group} columns, and a {rows} x {columns} matrix has not"
             )
-        codes = (rows, columns if self.values is None else columns // 2)
-        scales = (rows, columns // self.group) if self.group else (rows,)
-        return {self.suffixes[0]: (torch.uint8, codes), self.suffixes[1]: (self.scale_dtype, scales)}
+
+    def stored_shapes(self, rows: int, columns: int) -> tuple[Shape, Shape]:
+        """Return the shapes of a matrix's codes and of its scales, as a checkpoint has them."""
+        self.check_fits(rows, columns)
+        codes_shape = (rows, columns // self.codes_per_byte)
+        scales_shape = (rows, columns // self.group) if self.group else (rows,)
+        return codes_shape, scales_shape
+
+    def tensors(self, rows: int, columns: int) -> TensorSpecs:
+        """Describe a matrix's codes and then its scales, under the suffixes of their names."""
+        codes_suffix, scales_suffix = self.suffixes
+        codes_shape, scales_shape = self.stored_shapes(rows, columns)
+        return {codes_suffix: (torch.uint8, codes_shape), scales_suffix: (self.scale_dtype, scales_shape)}
 
     def __reduce__(self) -> str:
-        return self.name.split("-")[0].upper()  # copies and pickles stay the one object
+        """Name this module's constant, so that a copy or a pickle gives the same object back."""
+        return self.name.partition("-")[0].upper()
 
 
-def encode_mxfp4(blocks: Tensor) -> tuple[Tensor, Tensor]:
-    largest = blocks.abs().amax(-1)
-    half_mantissa, exponent = torch.frexp(largest)
-    scale = (exponent + (half_mantissa >= 0.875) + 124).masked_fill(largest == 0, 0).clamp(0, 254)
-    magnitude = blocks.abs() / SCALES[scale].unsqueeze(-1)
-    midpoints = (CODES[:7] + CODES[1:8]) / 2
-    below, above = (torch.bucketize(magnitude, midpoints, right=right) for right in (False, True))
-    return torch.where(below % 2 == 0, below, above) + 8 * blocks.signbit(), scale
+# MXFP4
+
+MXFP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # A code's three low bits choose one of these.
+MXFP4_SIGN_BIT = 8
+MXFP4_VALUES = torch.tensor(
+    [*MXFP4_MAGNITUDES, *(-magnitude for magnitude in MXFP4_MAGNITUDES)], dtype=torch.float32, device="cpu"
+)
+EXPONENT_BIAS = 127
+MAX_SCALE_BYTE = 254  # The byte 255 stands for NaN.
+MXFP4_SCALES = torch.tensor(
+    [*(2.0 ** (byte - EXPONENT_BIAS) for byte in range(MAX_SCALE_BYTE + 1)), torch.nan],
+    dtype=torch.float32,
+    device="cpu",
+)
 
 
-def encode_integers(blocks: Tensor, largest: int, zero: int) -> tuple[Tensor, Tensor]:
-    scale = (blocks.abs().amax(-1, keepdim=True) / largest).clamp(min=LEAST_SCALE)
-    return (blocks / scale).round_().to(torch.int8).add_(zero).view(torch.uint8), scale.squeeze(-1)
+def encode_mxfp4(groups: Tensor) -> tuple[Tensor, Tensor]:
+    """Round as compressed-tensors does. The scale brings a group's largest magnitude into `[3.5, 7)`."""
+    largest = groups.abs().amax(-1)
+    mantissa, exponent = torch.frexp(largest)
+    # The mantissa lies in [1/2, 1), so a scale of 2^(exponent - 3) gives [4, 8). From 7 upwards, it is doubled.
+    scale_exponent = torch.where(mantissa >= 7 / 8, exponent - 2, exponent - 3)
+    scale_bytes = (scale_exponent + EXPONENT_BIAS).masked_fill(largest == 0, 0).clamp(0, MAX_SCALE_BYTE)
+
+    magnitudes = groups.abs() / MXFP4_SCALES[scale_bytes].unsqueeze(-1)
+    levels = MXFP4_VALUES[:MXFP4_SIGN_BIT]
+    midpoints = (levels[:-1] + levels[1:]) / 2
+    # These differ only for a magnitude that lies on a midpoint, which then takes the even code.
+    ties_down = torch.bucketize(magnitudes, midpoints, right=False)
+    ties_up = torch.bucketize(magnitudes, midpoints, right=True)
+    codes = torch.where(ties_down % 2 == 0, ties_down, ties_up)
+    return torch.where(groups.signbit(), codes + MXFP4_SIGN_BIT, codes), scale_bytes
 
 
-PREPARED = ("weight", "weight.qs")
-INT4_VALUES = torch.arange(-8, 8, dtype=torch.float32, device="cpu")
-MXFP4 = Format("MXFP4", ("weight_packed", "weight_scale"), torch.uint8, 32, CODES, encode_mxfp4)
-INT8 = Format("int8", PREPARED, torch.float32, 0, None, lambda blocks: encode_integers(blocks, 127, 0))
-INT4 = Format("int4-g64", PREPARED, torch.float32, 64, INT4_VALUES, lambda blocks: encode_integers(blocks, 7, 8))
+MXFP4 = Format(
+    name="MXFP4",
+    suffixes=("weight_packed", "weight_scale"),
+    scale_dtype=torch.uint8,
+    group=32,
+    nibble_values=MXFP4_VALUES,
+    encode=encode_mxfp4,
+)
 
-FORMATS = {format.name: format for format in (MXFP4, INT8, INT4)}
-
+# This is the `quantization_config` that a model with MXFP4 weights is saved with, unless it came with its own.
 MXFP4_DESCRIPTION = {
     "quant_method": "compressed-tensors",
     "format": "mxfp4-pack-quantized",
@@ -84,18 +143,48 @@ MXFP4_DESCRIPTION = {
 }
 
 
-def as_bytes(tensor: Tensor) -> Tensor:
-    return tensor.reshape(len(tensor), -1).contiguous().view(torch.uint8)
+# int8 and int4-g64
+
+PREPARED_SUFFIXES = ("weight", "weight.qs")
+MIN_INTEGER_SCALE = 1e-20  # A group of zeros would otherwise be divided by zero.
 
 
-def cpu_address(tensor: Tensor) -> int:
-    if not tensor.is_cpu:
-        raise ValueError(f"The input is on the CPU, and the weights are on {tensor.device}")
-    return tensor.data_ptr()
+def encode_integers(groups: Tensor, max_value: int, zero_point: int) -> tuple[Tensor, Tensor]:
+    """Scale each group's largest magnitude to `max_value`, round half to even, and add `zero_point`."""
+    scales = (groups.abs().amax(-1, keepdim=True) / max_value).clamp(min=MIN_INTEGER_SCALE)
+    codes = (groups / scales).round_().to(torch.int8).add_(zero_point)
+    return codes.view(torch.uint8), scales.squeeze(-1)
+
+
+INT8 = Format(
+    name="int8",
+    suffixes=PREPARED_SUFFIXES,
+    scale_dtype=torch.float32,
+    group=0,
+    nibble_values=None,
+    encode=functools.partial(encode_integers, max_value=127, zero_point=0),
+)
+
+INT4 = Format(
+    name="int4-g64",
+    suffixes=PREPARED_SUFFIXES,
+    scale_dtype=torch.float32,
+    group=64,
+    nibble_values=torch.arange(-8, 8, dtype=torch.float32, device="cpu"),
+    encode=functools.partial(encode_integers, max_value=7, zero_point=8),
+)
+
+FORMATS = {format.name: format for format in (MXFP4, INT8, INT4)}
+
+
+# A matrix in any format
 
 
 class PackedMatrix(NamedTuple):
-    """Both tensors are contiguous `[rows, bytes]`, so that float32 scales may lie at any offset of a file."""
+    """A matrix in a packed format, which nothing writes to.
+
+    Both tensors are contiguous uint8 `[rows, bytes]`, so that float32 scales may lie at any offset of a mapped file.
+    """
 
     format: Format
     codes: Tensor
@@ -103,19 +192,25 @@ class PackedMatrix(NamedTuple):
 
     @classmethod
     def quantize(cls, weight: Tensor, format: Format = MXFP4) -> "PackedMatrix":
-        format.tensors(*weight.shape)
-        wide = weight.detach().to("cpu", torch.float32)
-        if not wide.isfinite().all():
+        """Round a float matrix `[rows, columns]` to a format. The result is on the CPU."""
+        rows, columns = weight.shape
+        format.check_fits(rows, columns)
+        weight = weight.detach().to("cpu", torch.float32)
+        if not weight.isfinite().all():
             raise ValueError(f"A matrix that holds NaN or infinity cannot be packed as {format.name}")
-        codes, scales = format.encode(wide.unflatten(1, (-1, format.group or wide.shape[1])))
+
+        groups = weight.unflatten(1, (-1, format.group or columns))
+        codes, scales = format.encode(groups)
         codes = codes.to(torch.uint8).flatten(1)
-        codes = codes if format.values is None else codes[:, ::2] + 16 * codes[:, 1::2]
+        if format.codes_per_byte == 2:
+            codes = codes[:, ::2] + 16 * codes[:, 1::2]
         return cls(format, codes.contiguous(), as_bytes(scales.to(format.scale_dtype)))
 
     @property
     def shape(self) -> tuple[int, int]:
-        rows, width = self.codes.shape
-        return rows, width if self.format.values is None else 2 * width
+        """The `[rows, columns]` of the decoded matrix."""
+        rows, row_bytes = self.codes.shape
+        return rows, row_bytes * self.format.codes_per_byte
 
     @property
     def nbytes(self) -> int:
@@ -125,29 +220,63 @@ class PackedMatrix(NamedTuple):
         return PackedMatrix(self.format, self.codes.to(device), self.scales.to(device))
 
     def addresses(self) -> tuple[int, int]:
+        """Return the addresses of the codes and of the scales, for a CPU kernel."""
         return cpu_address(self.codes), cpu_address(self.scales)
 
     def stored(self) -> dict[str, Tensor]:
-        """The tensors as a checkpoint has them. Float32 scales are copied, since torch needs them aligned."""
-        _, (dtype, shape) = self.format.tensors(*self.shape).values()
-        scales = self.scales if dtype == torch.uint8 else self.scales.clone().view(dtype).view(shape)
-        return dict(zip(self.format.suffixes, (self.codes, scales), strict=True))
+        """Return the codes and then the scales as a checkpoint has them, under the suffixes of their names."""
+        codes_suffix, scales_suffix = self.format.suffixes
+        return {codes_suffix: self.codes, scales_suffix: self.typed_scales()}
+
+    def typed_scales(self) -> Tensor:
+        """Return the scales in their own dtype. Float32 ones are copied, since torch needs them aligned."""
+        _, scales_shape = self.format.stored_shapes(*self.shape)
+        if self.format.scale_dtype == torch.uint8:
+            return self.scales
+        return self.scales.clone().view(self.format.scale_dtype).view(scales_shape)
 
     def slabs(self) -> Iterator["PackedMatrix"]:
-        height = max(1, SLAB_VALUES // self.shape[1])
-        for codes, scales in zip(self.codes.split(height), self.scales.split(height), strict=True):
+        """Cut the matrix into slabs of rows, each small enough to decode at once."""
+        _, columns = self.shape
+        slab_rows = max(1, SLAB_VALUES // columns)
+        for codes, scales in zip(self.codes.split(slab_rows), self.scales.split(slab_rows), strict=True):
             yield PackedMatrix(self.format, codes, scales)
 
     def decode(self, device: torch.device | str = "cpu") -> Tensor:
-        """The values, in float32."""
-        codes, scales = (tensor.to(device) for tensor in self.stored().values())
-        if (table := self.format.values) is None:
+        """Return the weights as float32 `[rows, columns]`."""
+        codes = self.codes.to(device)
+        if self.format.nibble_values is None:
             values = codes.view(torch.int8).float()
         else:
-            pairs = torch.stack([table.repeat(16), table.repeat_interleave(16)], dim=1).to(device)
-            values = pairs.view(torch.int64).flatten().index_select(0, codes.flatten().int()).view(torch.float32)
-        scales = SCALES.to(device)[scales.int()] if scales.dtype == torch.uint8 else scales
-        return values.view(scales.numel(), -1).mul_(scales.view(-1, 1)).view(self.shape)
+            values = decode_nibbles(codes, self.format.nibble_values)
+
+        scales = self.typed_scales().to(device)
+        if scales.dtype == torch.uint8:
+            scales = MXFP4_SCALES.to(device)[scales.int()]
+        groups = values.view(scales.numel(), -1)
+        return groups.mul_(scales.view(-1, 1)).view(self.shape)
 
     def __deepcopy__(self, memo: dict[int, object]) -> "PackedMatrix":
-        return self  # nothing writes to it, and a copy would pull mapped files into memory
+        return self  # Nothing writes to it, and a copy would pull mapped files into memory.
+
+
+def decode_nibbles(codes: Tensor, nibble_values: Tensor) -> Tensor:
+    """Return the float32 values of bytes that hold two codes each, as one flat tensor."""
+    low_values = nibble_values.repeat(16)
+    high_values = nibble_values.repeat_interleave(16)
+    pairs = torch.stack([low_values, high_values], dim=1).to(codes.device)
+    # With each byte's two floats taken as one int64, a single look-up decodes both.
+    table = pairs.view(torch.int64).flatten()
+    return table.index_select(0, codes.flatten().int()).view(torch.float32)
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    """Return a tensor `[rows, ...]` as contiguous uint8 `[rows, bytes]`."""
+    return tensor.reshape(len(tensor), -1).contiguous().view(torch.uint8)
+
+
+def cpu_address(tensor: Tensor) -> int:
+    """Return the address of weights for a CPU kernel, which must never be given one on another device."""
+    if not tensor.is_cpu:
+        raise ValueError(f"The input is on the CPU, and the weights are on {tensor.device}")
+    return tensor.data_ptr()

@@ -1,4 +1,8 @@
-"""Reading and checking the headers of safetensors shards."""
+"""Reading and checking the headers of safetensors shards.
+
+A shard is the length of its header, the header as JSON, and then the tensors' bytes. The full model has half a million
+tensors, so whatever is done for each of them here shows in the time that it takes to load.
+"""
 
 import json
 import math
@@ -20,7 +24,8 @@ DTYPES = {
     "I64": torch.int64,
 }
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
-HEADER_LIMIT = 100_000_000  # the format's own
+LENGTH_BYTES = 8  # A shard begins with its header's length, as a little-endian integer of this size.
+MAX_HEADER_BYTES = 100_000_000  # This is safetensors' own limit.
 
 
 class CheckpointError(ValueError):
@@ -28,10 +33,10 @@ class CheckpointError(ValueError):
 
 
 class StoredTensor(NamedTuple):
-    """Where one tensor lies."""
+    """Where one tensor lies. `start` and `end` count bytes from the beginning of the file."""
 
     path: str
-    dtype: str
+    dtype: str  # This is a key of `DTYPES`.
     shape: tuple[int, ...]
     start: int
     end: int
@@ -42,56 +47,78 @@ class StoredTensor(NamedTuple):
 
 
 def read_index(path: Path) -> set[str]:
-    """The names of the shards that an index lists."""
+    """Return the file names of the shards that an index lists."""
     try:
         index = json.loads(path.read_bytes().decode())
-        shards, _ = set(index["weight_map"].values()), dict(index["metadata"])
+        shard_names = set(index["weight_map"].values())
+        dict(index["metadata"])  # transformers needs this too, and would not name the file if it were missing.
     except (ValueError, AttributeError, KeyError, TypeError) as error:
         raise CheckpointError(f"{path} is not an index with a weight_map and metadata ({error!r})") from error
-    return shards
+    return shard_names
 
 
 def read_headers(paths: Iterable[str]) -> dict[str, StoredTensor]:
+    """Locate the tensors of all these shards, by name."""
     entries: dict[str, StoredTensor] = {}
     for path in paths:
-        shard = read_header(path)
-        for name in shard.keys() & entries.keys():
+        shard_entries = read_header(path)
+        duplicates = shard_entries.keys() & entries.keys()
+        if duplicates:
+            name = min(duplicates)
             raise CheckpointError(f"{name} is in both {entries[name].path} and {path}")
-        entries |= shard
+        entries |= shard_entries
     return entries
 
 
 def read_header(path: str) -> dict[str, StoredTensor]:
+    """Locate the tensors of one shard, and check that the file holds them."""
     if not os.path.isfile(path):
         raise FileNotFoundError(f"The shard {path} is missing")
-    size = os.path.getsize(path)
+    file_size = os.path.getsize(path)
     with open(path, "rb") as file:
-        length = int.from_bytes(file.read(8), "little")
-        if not 0 < length <= min(HEADER_LIMIT, size - 8):
-            raise CheckpointError(f"{path} ({size:,} bytes) is cut short, or is not a safetensors file")
-        text = file.read(length)
+        header_size = int.from_bytes(file.read(LENGTH_BYTES), "little")
+        if not 0 < header_size <= min(MAX_HEADER_BYTES, file_size - LENGTH_BYTES):
+            raise CheckpointError(f"{path} ({file_size:,} bytes) is cut short, or is not a safetensors file")
+        header = file.read(header_size)
+
+    data_start = LENGTH_BYTES + header_size
     try:
-        entries = {
-            name: StoredTensor(
-                path, about["dtype"], tuple(about["shape"]), *(8 + length + at for at in about["data_offsets"])
-            )
-            for name, about in json.loads(text).items()
-            if name != "__metadata__"
-        }
-        check_layout(path, entries, 8 + length, size)
-    except (json.JSONDecodeError, UnicodeDecodeError, AttributeError, KeyError, TypeError) as error:
+        entries = parse_header(path, header, data_start)
+        check_layout(path, entries, data_start, file_size)
+    except CheckpointError:  # It is a ValueError too, and already says what is wrong.
+        raise
+    except (ValueError, AttributeError, KeyError, TypeError) as error:
         raise CheckpointError(f"{path} has a damaged header ({error!r})") from error
     return entries
 
 
-def check_layout(path: str, entries: Mapping[str, StoredTensor], start: int, size: int) -> None:
-    """Kernels trust these offsets, so each tensor must have its own bytes inside the file."""
-    end = start
-    for name, entry in sorted(entries.items(), key=lambda item: item[1][3:]):
+def parse_header(path: str, header: bytes, data_start: int) -> dict[str, StoredTensor]:
+    """Turn a header's JSON, whose offsets count from `data_start`, into entries."""
+    entries = {}
+    for name, fields in json.loads(header).items():
+        if name == "__metadata__":
+            continue
+        start, end = fields["data_offsets"]
+        shape = tuple(fields["shape"])
+        entries[name] = StoredTensor(path, fields["dtype"], shape, data_start + start, data_start + end)
+    return entries
+
+
+def check_layout(path: str, entries: Mapping[str, StoredTensor], data_start: int, file_size: int) -> None:
+    """Raise unless each tensor has its own bytes inside the file, because the kernels trust these offsets."""
+
+    def position(name: str) -> tuple[int, int]:
+        entry = entries[name]
+        return entry.start, entry.end
+
+    end = data_start
+    for name in sorted(entries, key=position):
+        entry = entries[name]
         if entry.dtype not in DTYPES:
             raise CheckpointError(f"{name} in {path} is {entry.dtype}. FP8 and NVFP4 checkpoints are not implemented")
-        if entry.start < end or entry.end - entry.start != math.prod(entry.shape) * DTYPES[entry.dtype].itemsize:
+        expected_bytes = math.prod(entry.shape) * DTYPES[entry.dtype].itemsize
+        if entry.start < end or entry.end - entry.start != expected_bytes:
             raise CheckpointError(f"{path} has a damaged header: the offsets of {name} do not fit")
         end = entry.end
-    if size < end:
-        raise CheckpointError(f"{path} is cut short: it has {size:,} bytes, and its header needs {end:,}")
+    if file_size < end:
+        raise CheckpointError(f"{path} is cut short: it has {file_size:,} bytes, and its header needs {end:,}")

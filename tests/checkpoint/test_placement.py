@@ -43,7 +43,7 @@ def small_reads():
     """So that tiny matrices have several slabs, and tiny experts several pieces."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(disk_matrix, "SLAB_BYTES", 20_000)
-        patch.setattr(slots, "PIECE", 8192)
+        patch.setattr(slots, "MAX_READ_BYTES", 8192)
         patch.setattr(loading, "SMALLEST_PRIVATE_MAP", 30_000)
         yield
 
@@ -248,7 +248,7 @@ def test_the_trunk_is_read_once_and_ahead(checkpoint):
 
 
 def test_a_long_prompt_takes_the_caches_memory_and_then_goes_in_chunks(checkpoint, monkeypatch):
-    monkeypatch.setattr(budget, "RUNTIME", 0)
+    monkeypatch.setattr(budget, "RUNTIME_BYTES", 0)
     places, lengths = experts_on_disk(*MOE_LAYERS), []
     limit = least_budget(checkpoint(), device_map=places) + 1_500_000
     model, resident = load(checkpoint(), device_map=places, max_memory={"cpu": limit}), load(checkpoint())
@@ -262,7 +262,7 @@ def test_a_long_prompt_takes_the_caches_memory_and_then_goes_in_chunks(checkpoin
 
 
 def test_a_prompts_records_are_not_cut_by_the_budget(checkpoint, monkeypatch):
-    monkeypatch.setattr(budget, "RUNTIME", 0)
+    monkeypatch.setattr(budget, "RUNTIME_BYTES", 0)
     model = load(checkpoint(), max_memory={"cpu": least_budget(checkpoint())})
     output = greedy(model, random_ids(1, 600), 1, output_hidden_states=True, return_dict_in_generate=True)
     assert output.hidden_states[0][0].shape[1] == 600

@@ -156,7 +156,7 @@ def test_a_slow_drive_does_not_hold_up_another(copied):
     slow.drive, slow.read_some = -1, lambda target, _: release.wait(30) and len(target)
     blocks = [[slots.Extent(shard, 0, 8)] for shard in [slow] * 2 * direct_reads.READS_PER_DRIVE + [fast]]
     with reader.read_scope():
-        started = slots.Stream(slots.SlotRing(reader, len(blocks), 8192), map(slots.Block, blocks)).started
+        started = slots.ReadAhead(slots.SlotRing(reader, len(blocks), 8192), map(slots.Block, blocks)).started
         started[-1].wait()
         assert not started[0].is_ready()
         release.set()

@@ -23,13 +23,15 @@ def test_each_expert_has_one_errand_and_no_needed_slot_is_taken(seed):
     choices = random.Random(seed)
     planner = SlotPlanner(40, slots := choices.choice([0, 1, 5, 39]))
     for _ in range(50):
-        tokens, before = choices.choice([1, 1, 8, 300]), planner.owners.copy()
+        tokens, before = choices.choice([1, 1, 8, 300]), planner.expert_in_slot.copy()
         rows = Counter(x for _ in range(tokens) for x in choices.sample(range(choices.choice([10, 40])), 8))
         errands = run(planner, rows, speeds := choices.choice([SLOW_LINK, FAST_LINK, None]), tokens)
         assert sorted(expert for errand in errands for expert in errand) == sorted(rows)
         assert all(before[slot] == expert for expert, slot in errands.present.items())
-        assert all(planner.owners[slot] == expert for expert, slot in (errands.present | errands.admitted).items())
-        assert len(planner.owners) == slots and (speeds is SLOW_LINK or not errands.computed)
+        assert all(
+            planner.expert_in_slot[slot] == expert for expert, slot in (errands.present | errands.admitted).items()
+        )
+        assert len(planner.expert_in_slot) == slots and (speeds is SLOW_LINK or not errands.computed)
 
 
 def test_a_slow_link_computes_decoding_on_the_cpu_and_copies_for_prompts():

@@ -4,7 +4,7 @@ from safetensors.torch import load_file
 
 from kimi_k3.ops.dispatch import choose_ops
 from kimi_k3.weights.banks import MatrixBank
-from kimi_k3.weights.formats import MAGNITUDES, MXFP4, PackedMatrix
+from kimi_k3.weights.formats import MXFP4, MXFP4_MAGNITUDES, PackedMatrix
 
 
 def decoded_by_products(backend, matrix, rows_at_once):
@@ -30,7 +30,9 @@ def test_every_code_under_every_scale(backend, rows_at_once):
     scales = torch.tensor([*range(253), 255], dtype=torch.uint8)[:, None]  # 253 and 254 overflow float32
     codes = torch.tensor([*range(16), *reversed(range(16))], dtype=torch.uint8)
     matrix = PackedMatrix(MXFP4, (codes[::2] + 16 * codes[1::2]).repeat(len(scales), 1), scales)
-    values = torch.tensor([MAGNITUDES[code % 8] * (-1) ** (code // 8) for code in codes.tolist()], dtype=torch.float64)
+    values = torch.tensor(
+        [MXFP4_MAGNITUDES[code % 8] * (-1) ** (code // 8) for code in codes.tolist()], dtype=torch.float64
+    )
     decoded = decoded_by_products(backend, matrix, rows_at_once)
     assert torch.equal(decoded[:-1].double(), values * 2.0 ** (scales[:-1].double() - 127))
     assert decoded[-1].isnan().all()
