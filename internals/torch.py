@@ -25,6 +25,8 @@ DISABLED_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 TO_COPY: OpOverload = torch.ops.aten._to_copy.default
 # Every module has these attributes, whatever its class.
 MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
+# The wrapper for activation checkpointing, which FSDP users apply, holds its module under this name.
+CHECKPOINT_WRAPPED_CHILD = "_checkpoint_wrapped_module"
 
 
 # The state of the calling thread
