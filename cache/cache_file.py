@@ -1,83 +1,112 @@
-"""A snapshot as a safetensors file. docs/reuse.md has the format."""
+"""Writing a snapshot to a safetensors file, and reading it back. docs/reuse.md describes the format."""
 
 import hashlib
 import os
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from ..configuration_kimi_k3 import KDA
-from .fingerprint import add_tensor, identify
+from .fingerprint import hash_tensor, identify
 from .layers import KDAState
 from .snapshots import UNKNOWN, Snapshot
 
-FORMAT, VERSION = "kimi-k3-cache", "1"
-DIFFERENCES = {"dtype": "another dtype", "model": "other weights or another config", "adapter": "other adapters"}
+FORMAT = "kimi-k3-cache"
+FORMAT_VERSION = "1"
+LATENTS = "latents"
+
+# An error describes a mismatch in each entry of `identify` with these words.
+MISMATCHES = {"dtype": "another dtype", "model": "other weights or another config", "adapter": "other adapters"}
 
 
-def checksum(tensors: Mapping[str, Tensor]) -> str:
-    digest = hashlib.sha256()
-    for name in sorted(tensors):
-        add_tensor(digest, name, tensors[name])
-    return digest.hexdigest()
-
-
-def has_images(tensors: Mapping[str, Tensor]) -> bool:
-    return bool((tensors["tokens"] < UNKNOWN).any())
-
-
-def write_snapshot(snapshot: Snapshot, path: str | os.PathLike[str], model: Any) -> None:
-    """An older cache file is replaced once the new one is whole."""
-    path, tensors = Path(path), {"tokens": snapshot.tokens}
+def write_snapshot(snapshot: Snapshot, path: str | os.PathLike[str], model: PreTrainedModel) -> None:
+    """Write a snapshot of a cache that `model` filled. An older cache file is replaced once the new one is whole."""
+    path = Path(path)
     if path.exists() and not is_cache_file(path):
         raise FileExistsError(f"{path} exists and is no cache file, so it is not replaced")
-    for layer, state in snapshot.states.items():
-        tensors |= {f"layers.{layer}.{name}": part for name, part in state._asdict().items()}
-    tensors |= {f"layers.{layer}.latents": snapshot.joined(layer) for layer in snapshot.latents[0]}
+
+    tensors = {"tokens": snapshot.tokens}
+    for layer_idx, state in snapshot.states.items():
+        for field, tensor in zip(KDAState._fields, state, strict=True):
+            tensors[tensor_name(layer_idx, field)] = tensor
+    for layer_idx in snapshot.mla_layer_indices:
+        tensors[tensor_name(layer_idx, LATENTS)] = snapshot.latents(layer_idx)
     metadata = {
         "format": FORMAT,
-        "version": VERSION,
+        "version": FORMAT_VERSION,
         "checksum": checksum(tensors),
-        **identify(model, has_images(tensors)),
+        **identify(model, has_images(snapshot.tokens)),
     }
+
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-        save_file(tensors, Path(scratch, path.name), metadata)
-        os.replace(Path(scratch, path.name), path)
+        temporary_path = Path(scratch, path.name)
+        save_file(tensors, temporary_path, metadata)
+        os.replace(temporary_path, path)
 
 
-def is_cache_file(path: Path) -> bool:
-    """By its start, so that one that was cut short counts, and so does an empty file."""
-    with path.open("rb") as file:
-        start = file.read(1024)
-    return not start or f'"{FORMAT}"'.encode() in start
+def read_snapshot(path: str | os.PathLike[str], model: PreTrainedModel) -> Snapshot:
+    """Read a snapshot, and raise a ValueError unless it is intact and `model` would have computed it.
+
+    The states and the latents may still map the file, since `KimiK3Cache.restore` copies them. It keeps the tokens as
+    they are, so those are copied here.
+    """
+    tensors, metadata = read_checked_file(path)
+    identity = identify(model, has_images(tensors["tokens"]))
+    for key, mismatch in MISMATCHES.items():
+        if metadata.get(key) != identity[key]:
+            raise ValueError(f"{path} was saved from a model with {mismatch}")
+
+    states = {}
+    latents = {}
+    for layer_idx, layer_type in enumerate(model.config.get_text_config().layer_types):
+        if layer_type == KDA:
+            states[layer_idx] = KDAState(*(tensors[tensor_name(layer_idx, field)] for field in KDAState._fields))
+        else:
+            latents[layer_idx] = tensors[tensor_name(layer_idx, LATENTS)]
+    return Snapshot(tensors["tokens"].clone(), states, latent_spans=(latents,))
 
 
-def read_snapshot(path: str | os.PathLike[str], model: Any) -> Snapshot:
-    """All but the tokens, which a cache keeps as they are, may still map the file."""
+def read_checked_file(path: str | os.PathLike[str]) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """Return a cache file's tensors and metadata, after checking its format, its version and its checksum."""
     try:
         with safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
             if metadata.get("format") != FORMAT:
                 raise ValueError(f"{path} is not a Kimi-K3 cache file")
-            if (version := metadata.get("version")) != VERSION:
-                raise ValueError(f"{path} has the format version {version}, and this code reads {VERSION}")
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            version = metadata.get("version")
+            if version != FORMAT_VERSION:
+                raise ValueError(f"{path} has the format version {version}, and this code reads {FORMAT_VERSION}")
+            names = file.keys()
+            tensors = {name: file.get_tensor(name) for name in names}
     except SafetensorError as error:
         raise ValueError(f"{path} is damaged, or is no safetensors file: {error}") from None
     if checksum(tensors) != metadata.get("checksum"):
         raise ValueError(f"{path} is damaged: its data does not match its checksum")
-    ours = identify(model, has_images(tensors))
-    for key in (key for key in DIFFERENCES if metadata.get(key) != ours[key]):
-        raise ValueError(f"{path} was saved from a model with {DIFFERENCES[key]}")
-    states, latents = {}, {}
-    for layer, kind in enumerate(model.config.get_text_config().layer_types):
-        if kind == KDA:
-            states[layer] = KDAState(*(tensors[f"layers.{layer}.{name}"] for name in KDAState._fields))
-        else:
-            latents[layer] = tensors[f"layers.{layer}.latents"]
-    return Snapshot(tensors["tokens"].clone(), states, (latents,))
+    return tensors, metadata
+
+
+def is_cache_file(path: Path) -> bool:
+    """Judge a file by its start alone, so that one that was cut short counts too, as does an empty one."""
+    with path.open("rb") as file:
+        start = file.read(1024)
+    return not start or f'"{FORMAT}"'.encode() in start
+
+
+def tensor_name(layer_idx: int, field: str) -> str:
+    return f"layers.{layer_idx}.{field}"
+
+
+def checksum(tensors: Mapping[str, Tensor]) -> str:
+    digest = hashlib.sha256()
+    for name in sorted(tensors):
+        hash_tensor(digest, name, tensors[name])
+    return digest.hexdigest()
+
+
+def has_images(tokens: Tensor) -> bool:
+    return bool((tokens < UNKNOWN).any())

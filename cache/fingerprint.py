@@ -1,100 +1,179 @@
-"""Telling whether a model is still the one that computed a state."""
+"""Telling whether a model is still the one that filled a cache.
+
+`identify` reads the weights, and gives the hashes that cache files store. Any change to the bytes that it hashes, or to
+their order, makes the existing files unreadable. `weights_version` is far quicker, but holds only within one process.
+"""
 
 import hashlib
 import json
-import re
+import math
 import zlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
-from ..configuration_kimi_k3 import CHOICES, SITU_LIMITS, SWITCHES
-from ..weights.formats import SLAB_VALUES
+from ..configuration_kimi_k3 import CHOICES, SITU_LIMITS, SWITCHES, KimiK3TextConfig
+from ..internals import peft
+from ..internals.torch import CHECKPOINT_WRAPPED_CHILD, own_buffers, own_parameters, write_count
+from ..weights.banks import MatrixBank
 from ..weights.virtual_tensor import VirtualTensor, in_memory
 
-# What the weights' shapes do not show. Cache files depend on this list.
-SETTINGS = (
-    *(*CHOICES, *SITU_LIMITS, *SWITCHES, "rms_norm_eps", "attn_res_block_size"),
-    *("num_experts_per_token", "routed_scaling_factor", "num_expert_group", "topk_group"),
+# These settings change what the model computes, and the weights' shapes do not show them.
+HASHED_SETTINGS = (
+    *CHOICES,
+    *SITU_LIMITS,
+    *SWITCHES,
+    "rms_norm_eps",
+    "attn_res_block_size",
+    "num_experts_per_token",
+    "routed_scaling_factor",
+    "num_expert_group",
+    "topk_group",
 )
-SAMPLED_EXPERTS = 16  # of each layer
-WRAPPERS = re.compile(r"\.(?:base_layer|original_module|_checkpoint_wrapped_module)(?=\.|$)")
+VALUES_PER_CRC = 1 << 22
+# The packed experts are too large to read, so `identify` takes the first rows of a few in each layer.
+SAMPLED_EXPERTS = 16
+SAMPLED_EXPERT_ROWS = 8
+# `weights_version` reads this many values of each tensor.
+SAMPLED_VALUES = 256
+# A wrapper keeps the module that it wraps as a child with one of these names.
+WRAPPED_CHILDREN = (*peft.WRAPPED_CHILDREN, CHECKPOINT_WRAPPED_CHILD)
 
 
-def raw_bytes(tensor: Tensor) -> Any:
-    return in_memory(tensor).detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
+class Digest(Protocol):
+    """A running hash from `hashlib`."""
+
+    def update(self, data: bytes, /) -> None: ...
 
 
-def add_tensor(digest: Any, name: str, tensor: Tensor) -> None:
-    """A CRC for each slab, which is faster than reading it from a drive."""
-    digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
-    for slab in tensor.detach().split(max(1, SLAB_VALUES * len(tensor) // max(1, tensor.numel()))):
-        digest.update(zlib.crc32(raw_bytes(slab)).to_bytes(4, "little"))
+def identify(model: PreTrainedModel, has_images: bool) -> dict[str, str]:
+    """Return the model's dtype, a hash of its settings and weights, and a hash of its active adapters.
+
+    This reads the whole trunk, the active adapters, and the first rows of some experts.
+    """
+    model_digest = hashlib.sha256(encode_settings(model.config.get_text_config()))
+    adapter_digest = hashlib.sha256()
+    for path, root in root_modules(model, has_images).items():
+        hash_module(model_digest, adapter_digest, path, root)
+    return {"dtype": str(model.dtype), "model": model_digest.hexdigest(), "adapter": adapter_digest.hexdigest()}
+
+
+def weights_version(model: PreTrainedModel) -> list[object]:
+    """Return a value that changes when weights are trained, loaded, cast or merged, and when adapters are switched."""
+    version: list[object] = [torch.is_autocast_enabled(model.device.type)]
+    for root in root_modules(model, has_images=True).values():
+        for module in root.modules():
+            version.extend(peft.applied_adapters(module))
+            version.extend(id(bank) for bank in expert_banks(module).values())
+            version.extend(tensor_version(tensor) for _, tensor in own_tensors(module))
+    return version
+
+
+def tensor_version(tensor: Tensor) -> tuple[object, ...]:
+    num_writes = None if tensor.is_inference() else write_count(tensor)
+    if isinstance(tensor, VirtualTensor):
+        return id(tensor), tensor.dtype, num_writes
+    # Fused optimizers and writes to `data` are not counted, so a few values are compared too.
+    values = tensor.detach()
+    sample = values[-1][:SAMPLED_VALUES] if values.ndim > 1 else values[-SAMPLED_VALUES:]
+    return id(tensor), tensor.dtype, num_writes, zlib.crc32(raw_bytes(sample))
+
+
+# What a cache depends on
+
+
+def root_modules(model: PreTrainedModel, has_images: bool) -> dict[str, nn.Module]:
+    """Return the modules that a cache's contents depend on, which leaves out the head.
+
+    Their names are the same for each class of model, whether or not it is inside a `PeftModel`.
+    """
+    base_model = peft.unwrap_model(model).base_model
+    roots = {"": base_model}
+    if has_images:
+        roots.update(base_model.vision_modules.modules())
+    return roots
 
 
 def own_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+    """Yield the weights that a module holds itself, with their names, apart from packed experts."""
+    for name, tensor in (*own_parameters(module).items(), *own_buffers(module).items()):
         if tensor is not None and tensor.numel():
             yield name, tensor
-    if (matrix := vars(module).get("matrix")) is not None:
-        yield from (("codes", matrix.codes), ("scales", matrix.scales))
+    packed_matrix = vars(module).get("matrix")  # A `PackedLinear` has neither a parameter nor a buffer for it.
+    if packed_matrix is not None:
+        yield "codes", packed_matrix.codes
+        yield "scales", packed_matrix.scales
 
 
-def sampled_experts(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    for name, bank in vars(module).get("banks", {}).items():
-        for expert in range(0, len(bank), -(-len(bank) // SAMPLED_EXPERTS)):
-            yield from ((f"{expert}.{name}", part[:8]) for part in bank.matrix(expert)[1:])
+def expert_banks(module: nn.Module) -> dict[str, MatrixBank]:
+    """Return the weights of a `PackedExperts`, and nothing for any other module."""
+    return vars(module).get("banks", {})
 
 
-def adapters_of(module: Any) -> list[tuple[str, object]]:
-    """The names of those that count at a wrapper of PEFT's, with their scales. Merged ones are in its weights."""
-    if not hasattr(type(module), "disable_adapters") or not hasattr(module, "_disable_adapters"):
-        return []
-    chosen = [getattr(hook, "keywords", {}).get("adapter_names") for hook in module._forward_pre_hooks.values()]
-    active = [] if module.disable_adapters or getattr(module, "merged", False) else module.active_adapters
-    names = dict.fromkeys(next(filter(None, chosen), active))  # a call's own adapter_names come first
-    return [(name, getattr(module, "scaling", {}).get(name)) for name in names]
+def expert_samples(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """Yield the first rows of some evenly spaced packed experts, with their names."""
+    for matrix_name, bank in expert_banks(module).items():
+        step = math.ceil(len(bank) / SAMPLED_EXPERTS)
+        for expert_id in range(0, len(bank), step):
+            matrix = bank.matrix(expert_id)
+            yield f"{expert_id}.{matrix_name}", matrix.codes[:SAMPLED_EXPERT_ROWS]
+            yield f"{expert_id}.{matrix_name}", matrix.scales[:SAMPLED_EXPERT_ROWS]
 
 
-def roots(model: Any, has_images: bool = True) -> dict[str, nn.Module]:
-    """The same for each class of model, inside a PeftModel or not. The head does not shape a state."""
-    whole = model.get_base_model() if hasattr(model, "get_base_model") else model
-    return {"": whole.base_model} | (whole.base_model.vision_modules.modules() if has_images else {})
+# Hashing
 
 
-def identify(model: Any, has_images: bool) -> dict[str, str]:
-    """Reads the whole trunk, the active adapters, and the first rows of some experts."""
-    config, weights, adapters = model.config.get_text_config(), hashlib.sha256(), hashlib.sha256()
-    settings = [getattr(config, key) or None for key in SETTINGS] + [config.linear_attn_config.get("gate_lower_bound")]
-    weights.update(json.dumps([float(x) if isinstance(x, int) else x for x in settings]).encode())
-
-    def visit(module: nn.Module, path: str, digest: Any) -> None:
-        for name, tensor in (*own_tensors(module), *sampled_experts(module)):
-            add_tensor(digest, f"{WRAPPERS.sub('', path)}.{name}", tensor)
-        is_wrapper = hasattr(module, "_disable_adapters") and digest is weights
-        for name, child in module.named_children():
-            if not is_wrapper or WRAPPERS.match(f".{name}"):
-                visit(child, f"{path}.{name}", digest)
-                continue
-            for adapter, scale in adapters_of(module):  # their names are the user's, and do not count
-                if isinstance(child, nn.ModuleDict | nn.ParameterDict) and adapter in child:
-                    holder = child[adapter] if isinstance(child, nn.ModuleDict) else nn.ParameterList([child[adapter]])
-                    visit(holder, f"{path}.{name} {scale}", adapters)
-
-    for path, root in roots(model, has_images).items():
-        visit(root, path, weights)
-    return {"dtype": str(model.dtype), "model": weights.hexdigest(), "adapter": adapters.hexdigest()}
+def encode_settings(config: KimiK3TextConfig) -> bytes:
+    """Spell the settings so that equal ones give equal bytes: 0 and false become null, and 2 becomes 2.0."""
+    values = [getattr(config, name) or None for name in HASHED_SETTINGS]
+    values.append(config.linear_attn_config.get("gate_lower_bound"))
+    return json.dumps([float(value) if isinstance(value, int) else value for value in values]).encode()
 
 
-def version(model: Any) -> list[object]:
-    """A quick look that changes when weights are trained, loaded, cast or merged, and when adapters are switched."""
-    marks: list[object] = [torch.is_autocast_enabled(model.device.type)]
-    for module in (module for root in roots(model).values() for module in root.modules()):
-        marks += adapters_of(module) + [id(bank) for bank in vars(module).get("banks", {}).values()]
-        for _, x in own_tensors(module):
-            marks.append((id(x), x.dtype, x.is_inference() or x._version))
-            if not isinstance(x, VirtualTensor):  # fused optimizers and writes to `data` leave the version alone
-                marks.append(zlib.crc32(raw_bytes(x.detach()[-1][:256] if x.ndim > 1 else x.detach()[-256:])))
-    return marks
+def hash_module(model_digest: Digest, adapter_digest: Digest, path: str, module: nn.Module) -> None:
+    """Add a module and all below it to the digests: the active adapters to one, and the model's own to the other."""
+    hash_own_tensors(model_digest, path, module)
+    has_adapters = peft.is_adapter_wrapper(module)
+    for name, child in module.named_children():
+        if not has_adapters or name in WRAPPED_CHILDREN:
+            hash_module(model_digest, adapter_digest, child_path(path, name), child)
+            continue
+        for adapter in peft.applied_adapters(module):
+            weights = peft.adapter_weights(child, adapter.name)
+            if weights is not None:
+                # An adapter's name is the user's choice, so only its scaling is hashed.
+                hash_adapter(adapter_digest, f"{path}.{name} {adapter.scaling}", weights)
+
+
+def hash_adapter(digest: Digest, path: str, module: nn.Module) -> None:
+    """Add a module that belongs to an adapter, and all below it, to the digest."""
+    hash_own_tensors(digest, path, module)
+    for name, child in module.named_children():
+        hash_adapter(digest, child_path(path, name), child)
+
+
+def child_path(path: str, name: str) -> str:
+    """Name a module's child. A wrapped module takes its wrapper's path, so that wrapping changes no hash."""
+    return path if name in WRAPPED_CHILDREN else f"{path}.{name}"
+
+
+def hash_own_tensors(digest: Digest, path: str, module: nn.Module) -> None:
+    for name, tensor in (*own_tensors(module), *expert_samples(module)):
+        hash_tensor(digest, f"{path}.{name}", tensor)
+
+
+def hash_tensor(digest: Digest, name: str, tensor: Tensor) -> None:
+    """Add a tensor's name, dtype and shape, and a CRC of each slab of its rows. A CRC is faster than a drive."""
+    digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
+    rows_per_slab = max(1, VALUES_PER_CRC * len(tensor) // max(1, tensor.numel()))
+    for slab in tensor.detach().split(rows_per_slab):
+        digest.update(zlib.crc32(raw_bytes(slab)).to_bytes(4, "little"))
+
+
+def raw_bytes(tensor: Tensor) -> memoryview:
+    """Return the bytes of a tensor's values, wherever it lies."""
+    values = in_memory(tensor).detach().cpu().contiguous()
+    return values.view(-1).view(torch.uint8).numpy().data

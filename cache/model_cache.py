@@ -1,54 +1,67 @@
-"""The state between calls: a layer object for each layer, and the tokens that they have seen."""
+"""The model's state between calls: an object for each layer, and the tokens that the layers have seen."""
 
 import copy
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.cache_utils import Cache, DynamicCache
 
 from ..configuration_kimi_k3 import KDA, KimiK3TextConfig
 from ..ops.dispatch import Ops
 from .cache_file import read_snapshot, write_snapshot
-from .layers import MIN_GROWTH, Journal, KDALayer, KDAState, LatentLayer, LayerGroup, copy_to_host
+from .layers import MIN_GROWTH, Journal, KDALayer, KDAState, LatentLayer, LayerGroup, TensorChange, copy_to_host
 from .snapshots import PADDING, UNKNOWN, Snapshot
 
 
 class KimiK3Cache(Cache):
-    """One `KDALayer` or `LatentLayer` for each layer of the model."""
+    """One `KDALayer` or `LatentLayer` for each layer of the model. A row is one sequence of the batch.
 
-    layers: list[Any]
+    KDA's state sums up all the tokens so far, and cannot be cut back to fewer. So going back needs preparation: `mark`
+    a length to take a `snapshot` of it later, or call `activate_past_recording` to `crop` later.
+    """
 
-    def __init__(self, config: Any) -> None:
-        self.set_up(config.get_text_config().layer_types)
+    layers: list[Any]  # Each attention module knows which of the two classes its own index holds.
 
-    def set_up(self, kinds: Sequence[str]) -> None:
-        Cache.__init__(self, layers=[KDALayer() if kind == KDA else LatentLayer() for kind in kinds])
-        self.kinds, self.ops = list(kinds), Ops()
+    def __init__(self, config: PreTrainedConfig) -> None:
+        self.initialize(config.get_text_config().layer_types)
+
+    def initialize(self, layer_types: Sequence[str]) -> None:
+        """Do the constructor's work, which `check_cache` also does to an empty `DynamicCache`."""
+        Cache.__init__(self, layers=[KDALayer() if kind == KDA else LatentLayer() for kind in layer_types])
+        self.layer_kinds = list(layer_types)
+        self.ops = Ops()  # Each pass sets this to the model's own, for `crop` to compute with.
         self.reset()
 
     def reset(self) -> None:
         super().reset()
-        self.noted = torch.empty(0, 0, dtype=torch.long, device="cpu")
-        self.is_padded = self.holds_beams = self.is_draft = False
-        self.recorded_from: int | None = None  # the length that `crop` can go back to
-        self.needs_devices = False  # a snapshot has left all its tensors on the host
+        # These lag behind the layers during a pass, and after one under torch.compile. `tokens` fills the gap.
+        self.known_tokens = torch.empty(0, 0, dtype=torch.long, device="cpu")
+        self.is_padded = False
+        self.holds_beams = False  # The rows are the last beams of a search, and not the sequences that it returned.
+        self.is_draft = False  # The cache belongs to the assistant model in assisted decoding.
+        self.recording_start: int | None = None  # `crop` can go back as far as this length.
+        self.needs_devices = False  # `restore` has left all the tensors on the host.
 
     def kda_layers(self) -> dict[int, KDALayer]:
-        return {index: self.layers[index] for index, kind in enumerate(self.kinds) if kind == KDA}
+        return {layer_idx: self.layers[layer_idx] for layer_idx, kind in enumerate(self.layer_kinds) if kind == KDA}
 
     def mla_layers(self) -> dict[int, LatentLayer]:
-        return {index: self.layers[index] for index, kind in enumerate(self.kinds) if kind != KDA}
+        return {layer_idx: self.layers[layer_idx] for layer_idx, kind in enumerate(self.layer_kinds) if kind != KDA}
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         return self.layers[layer_idx].length
 
     @property
     def rows(self) -> int:
-        return len(self.layers[0].tensors()[0]) if self.get_seq_length() else 0
+        """The batch size, or 0 while the cache is empty."""
+        if not self.get_seq_length():
+            return 0
+        return len(self.layers[0].tensors()[0])
 
     @property
     def nbytes(self) -> int:
@@ -56,92 +69,115 @@ class KimiK3Cache(Cache):
 
     @property
     def tokens(self) -> Tensor:
-        """`[rows, length]`: ids, and below 0 the marks of `snapshots` for what has none."""
-        if missing := self.get_seq_length() - self.noted.shape[1]:
-            return F.pad(self.noted.reshape(self.rows, self.noted.shape[1]), (0, missing), value=UNKNOWN)
-        return self.noted
+        """The token ids `[rows, length]`. A position without one has `PADDING`, `UNKNOWN` or an image's hash."""
+        num_known = self.known_tokens.shape[1]
+        num_unknown = self.get_seq_length() - num_known
+        if not num_unknown:
+            return self.known_tokens
+        known_tokens = self.known_tokens.reshape(self.rows, num_known)  # At first it has no rows.
+        return F.pad(known_tokens, (0, num_unknown), value=UNKNOWN)
 
     @property
     def attention_mask(self) -> Tensor:
+        """A mask `[rows, length]` that is 0 at padding and 1 elsewhere."""
         return (self.tokens != PADDING).long()
 
-    def append_tokens(self, tokens: Tensor, real: Tensor | None) -> None:
-        """Name the last tokens that the layers have seen."""
-        if real is not None:
-            tokens, self.is_padded = tokens.masked_fill(~real.to(tokens.device), PADDING), True
-        earlier = self.get_seq_length() - tokens.shape[1]
-        before = self.noted if self.noted.shape == (len(tokens), earlier) else self.tokens[:, :earlier]
-        self.noted = torch.cat([before.to(tokens.device), tokens], dim=1)
+    def append_tokens(self, tokens: Tensor, token_mask: Tensor | None) -> None:
+        """Store the ids `[rows, tokens]` that the layers have just seen. `token_mask` is false at padding."""
+        if token_mask is not None:
+            tokens = tokens.masked_fill(~token_mask.to(tokens.device), PADDING)
+            self.is_padded = True
+        rows, num_new = tokens.shape
+        num_earlier = self.get_seq_length() - num_new
+        earlier = self.known_tokens
+        if earlier.shape != (rows, num_earlier):
+            earlier = self.tokens[:, :num_earlier]
+        self.known_tokens = torch.cat([earlier.to(tokens.device), tokens], dim=1)
 
     def check(self) -> None:
-        if any(layer.is_changing or layer.length != self.layers[0].length for layer in self.layers):
-            raise ValueError(
-                "This cache is half updated, by a call that was interrupted. Start again from an empty one"
-            )
+        """Raise if a call was interrupted after it had changed some of the layers."""
+        length = self.get_seq_length()
+        for layer in self.layers:
+            if layer.is_changing or layer.length != length:
+                raise ValueError(
+                    "This cache is half updated, by a call that was interrupted. Start again from an empty one"
+                )
 
-    def reserve(self, tokens: int) -> None:
+    def reserve(self, num_tokens: int) -> None:
         """Let the latents' next growth leave room for a reply of this length, so that decoding does not move them."""
         for layer in self.mla_layers().values():
-            layer.min_growth = max(MIN_GROWTH, tokens)
+            layer.min_growth = max(MIN_GROWTH, num_tokens)
 
-    # Rows
+    # Choosing and joining rows
 
-    def map_rows(self, change: Callable[[Tensor], Tensor]) -> None:
-        self.noted = change(self.tokens) if self.rows else self.noted
+    def map_rows(self, change: TensorChange) -> None:
+        """Apply a function of the batch dimension to every tensor. The marks are dropped."""
+        if self.rows:
+            self.known_tokens = change(self.tokens)
         for layer in self.layers:
             layer.map_tensors(change)
         self.restart_recording()
 
     def batch_select_indices(self, indices: Tensor | Sequence[int]) -> None:
-        self.map_rows(lambda rows: rows[torch.as_tensor(indices, device=rows.device)])
+        self.map_rows(lambda tensor: tensor[torch.as_tensor(indices, device=tensor.device)])
 
     def batch_repeat_interleave(self, repeats: int) -> None:
-        self.map_rows(lambda rows: rows.repeat_interleave(repeats, dim=0))
+        self.map_rows(lambda tensor: tensor.repeat_interleave(repeats, dim=0))
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self.batch_select_indices(beam_idx)
 
     def select(self, rows: Tensor | Sequence[int]) -> "KimiK3Cache":
-        """A new cache with copies of these rows."""
+        """Return a new cache with copies of these rows."""
         self.check()
-        twin = object.__new__(type(self))
-        twin.__dict__ = vars(self) | {"layers": [copy.copy(layer) for layer in self.layers]}
-        twin.batch_select_indices(rows)
-        return twin
+        selected = object.__new__(type(self))  # `copy.copy` would come back here, through `__copy__`.
+        selected.__dict__ = dict(vars(self))
+        selected.layers = [copy.copy(layer) for layer in self.layers]
+        selected.batch_select_indices(rows)  # Indexing copies the tensors.
+        return selected
 
     def branch(self) -> "KimiK3Cache":
-        """A copy. Either goes on without changing the other."""
+        """Return a copy. Either cache can go on without changing the other."""
         return self.select(range(self.rows))
 
     __copy__ = branch
 
     def join(self, *others: "KimiK3Cache") -> "KimiK3Cache":
-        """A new cache with the rows of all these, padded on the left as its `attention_mask` shows."""
-        caches = self, *others
+        """Return a new cache with the rows of this one and the others, padded on the left to the same length."""
+        caches = [self, *others]
         for cache in caches:
             cache.check()
-            if not cache.rows or [x.layout()[0][0][1:] for x in cache.layers] != [
-                x.layout()[0][0][1:] for x in self.layers
-            ]:
+            if not cache.rows or cache.row_shapes() != self.row_shapes():
                 raise ValueError("Only caches that hold tokens, and come from the same model, can be joined")
-        length, joined = max(cache.get_seq_length() for cache in caches), self.select([0])
-        gaps = [length - cache.get_seq_length() for cache in caches]
-        for index, layer in enumerate(joined.layers):
-            parts, layer.length = [cache.layers[index] for cache in caches], length
-            if self.kinds[index] == KDA:
-                layer.state = KDAState(*map(torch.cat, zip(*(part.state for part in parts), strict=True)))
-            else:
-                layer.buffer = torch.cat([F.pad(x.keys, (0, 0, gap, 0)) for x, gap in zip(parts, gaps, strict=True)])
-                layer.advance(0)
-        tokens = [F.pad(cache.tokens.cpu(), (gap, 0), value=PADDING) for cache, gap in zip(caches, gaps, strict=True)]
-        joined.noted, joined.is_padded = torch.cat(tokens), any(gaps) or any(cache.is_padded for cache in caches)
+        length = max(cache.get_seq_length() for cache in caches)
+
+        joined = self.select([0])  # It has this cache's settings, and all its tensors are replaced below.
+        for layer_idx, kda_layer in joined.kda_layers().items():
+            states = [cache.layers[layer_idx].state for cache in caches]
+            kda_layer.state = KDAState(*(torch.cat(tensors) for tensors in zip(*states, strict=True)))
+            kda_layer.length = length
+        for layer_idx, mla_layer in joined.mla_layers().items():
+            latents = [cache.layers[layer_idx].keys for cache in caches]
+            padded_latents = [F.pad(own, (0, 0, length - own.shape[2], 0)) for own in latents]
+            mla_layer.set_buffer(torch.cat(padded_latents), length)
+
+        tokens = [cache.tokens.cpu() for cache in caches]
+        joined.known_tokens = torch.cat([F.pad(own, (length - own.shape[1], 0), value=PADDING) for own in tokens])
+        joined.is_padded = any(cache.is_padded or cache.get_seq_length() < length for cache in caches)
         joined.restart_recording()
         return joined
 
-    # Snapshots
+    def row_shapes(self) -> list[tuple[int, ...]]:
+        """Return, for each layer of a cache that is not empty, the dimensions that depend only on the model."""
+        return [layer.fixed_shape(layer.tensors()[0])[1:] for layer in self.layers]
+
+    # Snapshots and files
 
     def mark(self, lengths: Iterable[int]) -> None:
-        """Keep KDA's state when it passes these lengths, in mid-pass too, for `snapshot`. Other marks are dropped."""
+        """Have KDA's state copied when it reaches these lengths, even in the middle of a pass, for `snapshot`.
+
+        These marks replace all earlier ones. A length that was marked before keeps its copy.
+        """
         lengths = list(lengths)
         for layer in self.kda_layers().values():
             layer.marked_states = {length: layer.marked_states.get(length) for length in lengths}
@@ -149,130 +185,181 @@ class KimiK3Cache(Cache):
 
     @property
     def marks(self) -> list[int]:
-        return next((sorted(layer.marked_states) for layer in self.layers if hasattr(layer, "marked_states")), [])
+        """The marked lengths, in rising order."""
+        for layer in self.layers:
+            if isinstance(layer, KDALayer):
+                return sorted(layer.marked_states)  # Every KDA layer has the same ones.
+        return []
 
     @property
     def awaits_marks(self) -> bool:
-        return any(mark > self.get_seq_length() for mark in self.marks)
+        """Whether some mark has not been reached yet."""
+        marks = self.marks
+        return bool(marks) and marks[-1] > self.get_seq_length()
 
     def snapshot(self, length: int | None = None, earlier: Snapshot | None = None) -> Snapshot:
-        """Of all tokens, or of a marked number. It shares the latents of `earlier`, a snapshot of its first tokens."""
+        """Return a frozen copy of the whole cache, or of its first `length` tokens if that length was marked.
+
+        `earlier` may be a snapshot of a prefix of those tokens. The new one then shares its latents.
+        """
         self.check()
-        kda, now = self.kda_layers(), self.get_seq_length()
-        length = now if length is None else length
-        if not now:
+        if not self.get_seq_length():
             raise ValueError("This cache is empty")
-        if length == now:
-            states = {
-                index: layer.marked_states.get(now) or layer.state.map(copy_to_host) for index, layer in kda.items()
-            }
-        elif 0 < length < now and all(layer.marked_states.get(length) for layer in kda.values()):
-            states = {index: layer.marked_states[length] for index, layer in kda.items()}
-        else:
-            raise ValueError(f"This cache holds {now} tokens, and its state after {length} was not marked beforehand")
-        start, shared = (0, ()) if earlier is None else (earlier.length, earlier.latents)
-        own = {index: copy_to_host(x.keys[:, :, start:length]) for index, x in self.mla_layers().items()}
-        return Snapshot(copy_to_host(self.tokens[:, :length]), states, (*shared, own))
+        if length is None:
+            length = self.get_seq_length()
+        states = self.states_at(length)
+
+        start = 0 if earlier is None else earlier.length
+        shared_spans = () if earlier is None else earlier.latent_spans
+        new_span = {
+            layer_idx: copy_to_host(self.layers[layer_idx].keys[:, :, start:length]) for layer_idx in self.mla_layers()
+        }
+        return Snapshot(copy_to_host(self.tokens[:, :length]), states, (*shared_spans, new_span))
+
+    def states_at(self, length: int) -> dict[int, KDAState]:
+        """Return a copy on the host of each KDA layer's state, at the present length or at a marked one."""
+        num_cached = self.get_seq_length()
+        states = {}
+        for layer_idx, layer in self.kda_layers().items():
+            state = layer.marked_states.get(length)
+            if state is None and length == num_cached and layer.state is not None:
+                state = layer.state.map(copy_to_host)
+            if state is not None:
+                states[layer_idx] = state
+        if not 0 < length <= num_cached or states.keys() != self.kda_layers().keys():
+            raise ValueError(
+                f"This cache holds {num_cached} tokens, and its state after {length} was not marked beforehand"
+            )
+        return states
 
     def restore(self, snapshot: Snapshot) -> None:
-        """Go back, or forward, to a snapshot, which stays as it is."""
-        if (snapshot.states.keys(), snapshot.latents[0].keys()) != (self.kda_layers().keys(), self.mla_layers().keys()):
+        """Go back, or forward, to a snapshot. The snapshot stays as it is, and can be restored again."""
+        kda_layers = self.kda_layers()
+        mla_layers = self.mla_layers()
+        if snapshot.states.keys() != kda_layers.keys() or set(snapshot.mla_layer_indices) != mla_layers.keys():
             raise ValueError("This snapshot is of a model with other layers")
+
         self.reset()
-        for index, layer in enumerate(self.layers):
-            layer.length = snapshot.length
-            if index in snapshot.states:
-                layer.state = snapshot.states[index].map(Tensor.clone)
-            else:
-                layer.buffer = snapshot.joined(index)
-                layer.advance(0)
-        self.noted, self.is_padded, self.needs_devices = snapshot.tokens, bool((snapshot.tokens == PADDING).any()), True
+        for layer_idx, kda_layer in kda_layers.items():
+            kda_layer.state = snapshot.states[layer_idx].map(Tensor.clone)
+            kda_layer.length = snapshot.length
+        for layer_idx, mla_layer in mla_layers.items():
+            mla_layer.set_buffer(snapshot.latents(layer_idx), snapshot.length)
+        self.known_tokens = snapshot.tokens
+        self.is_padded = PADDING in snapshot.tokens
+        self.needs_devices = True
 
     def move_to(self, devices: Sequence[torch.device]) -> None:
-        marks, self.needs_devices = self.marks, False
+        """Move each layer's tensors to the device that is given for it."""
+        marks = self.marks
+        self.needs_devices = False
         for layer, device in zip(self.layers, devices, strict=True):
             layer.map_tensors(lambda tensor, device=device: tensor.to(device))
-        self.mark(marks)
+        self.mark(marks)  # `map_tensors` has dropped them.
 
-    def save(self, path: str | os.PathLike[str], model: Any) -> None:
+    def save(self, path: str | os.PathLike[str], model: PreTrainedModel) -> None:
         """Write a safetensors file. `model` is the one that filled this cache, with the same adapters active."""
         write_snapshot(self.snapshot(), path, model)
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str], model: Any) -> "KimiK3Cache":
-        """Raises ValueError for a damaged file, and for one from other weights, adapters or another dtype."""
+    def load(cls, path: str | os.PathLike[str], model: PreTrainedModel) -> "KimiK3Cache":
+        """Read a saved cache. A damaged file, or one from other weights, adapters or another dtype, is a ValueError."""
         cache = cls(model.config)
         cache.restore(read_snapshot(path, model))
         return cache
 
-    # Rolling back
+    # Taking tokens back
 
     def activate_past_recording(self, **kwargs: Any) -> None:
-        """From here on, note what `crop` needs: 20 MB a token for the full model, until the next `crop`."""
-        self.recorded_from = self.get_seq_length()
+        """From here on, record what `crop` needs. That is 20 MB a token for the full model, until the next `crop`."""
+        self.recording_start = self.get_seq_length()
         for layer in self.kda_layers().values():
             layer.journal = Journal()
 
     def restart_recording(self) -> None:
+        """If the cache is recording, start again from the present length, because its rows have changed."""
         if self.is_croppable:
             self.activate_past_recording()
 
     def stop_recording(self) -> None:
-        self.recorded_from = None
+        self.recording_start = None
         for layer in self.kda_layers().values():
             layer.journal = None
 
     @property
     def is_croppable(self) -> bool:
-        return self.recorded_from is not None
+        return self.recording_start is not None
 
     def crop(self, tokens_to_remove: int) -> None:
-        """Take back `-tokens_to_remove` tokens, of those since recording began or since the last call."""
+        """Take back the last `-tokens_to_remove` tokens. The argument is negative or zero, as transformers passes it.
+
+        They must all have been fed since the recording began, and since the last call.
+        """
         self.check()
-        count, length = -int(tokens_to_remove), self.get_seq_length()
-        recorded = 0 if self.recorded_from is None else length - self.recorded_from
-        if count > recorded and self.is_draft:  # `generate` then feeds a drafting model its whole prompt again
-            return self.reset()
-        if not 0 <= count <= recorded:
+        num_removed = -int(tokens_to_remove)
+        length = self.get_seq_length()
+        num_recorded = 0 if self.recording_start is None else length - self.recording_start
+        if num_removed > num_recorded and self.is_draft:
+            self.reset()  # `generate` then feeds the assistant its whole prompt again.
+            return
+        if not 0 <= num_removed <= num_recorded:
             raise ValueError(
-                f"crop({-count}) cannot be done: it takes minus the number of tokens to remove, and KDA's state can be "
-                f"rolled back only by the {recorded} that are recorded. Call activate_past_recording() before them"
+                f"crop({-num_removed}) cannot be done: it takes minus the number of tokens to remove, and KDA's state "
+                f"can be rolled back only by the {num_recorded} that are recorded. Call activate_past_recording() "
+                "before them"
             )
-        self.noted = self.tokens[:, : length - count]
+
+        self.known_tokens = self.tokens[:, : length - num_removed]
         for layer in self.layers:
-            layer.take_back(count, self.ops)
-        self.recorded_from = None if self.recorded_from is None else length - count
+            layer.take_back(num_removed, self.ops)
+        if self.is_croppable:
+            self.recording_start = length - num_removed
 
 
 class CacheGroup:
-    """Caches of one row each, which go through a pass together: its only row holds `counts` new tokens for each.
+    """Caches of one row each that go through a pass together. The pass's only row has `counts` new tokens for each.
 
-    So sequences of any lengths share each read of the weights, and nothing is padded or copied.
+    In this way sequences of any lengths share each read of the weights, and nothing is padded or copied.
     """
 
     def __init__(self, caches: Sequence[KimiK3Cache], counts: Sequence[int]) -> None:
-        if len(set(map(id, caches))) != len(counts) or min(counts) < 1:
+        num_distinct = len({id(cache) for cache in caches})
+        if num_distinct != len(counts) or min(counts) < 1:
             raise ValueError("A group needs distinct caches, and one or more tokens for each")
-        if any(cache.rows > 1 or (cache.is_padded and PADDING in cache.tokens) for cache in caches):
-            raise ValueError("The caches of a group must have one row each, with no padding")
-        self.caches, self.counts = caches, counts
-        self.layers = [LayerGroup(layers, counts) for layers in zip(*(x.layers for x in caches), strict=True)]
+        for cache in caches:
+            # `is_padded` stays true when the padded rows are dropped, so the tokens have the last word.
+            if cache.rows > 1 or (cache.is_padded and PADDING in cache.tokens):
+                raise ValueError("The caches of a group must have one row each, with no padding")
+        self.caches = caches
+        self.counts = counts
+        layers_by_index = zip(*(cache.layers for cache in caches), strict=True)
+        self.layers = [LayerGroup(layers, counts) for layers in layers_by_index]
 
-    def append_tokens(self, tokens: Tensor, real: Tensor | None) -> None:
-        for cache, own in zip(self.caches, tokens.split(list(self.counts), dim=1), strict=True):
-            cache.append_tokens(own, None)
+    def append_tokens(self, tokens: Tensor, token_mask: Tensor | None) -> None:
+        """Give each cache its own part of the ids `[1, tokens]`. A group has no padding, and so no mask."""
+        for cache, own_tokens in zip(self.caches, tokens.split(list(self.counts), dim=1), strict=True):
+            cache.append_tokens(own_tokens, None)
 
 
-def caches_in(cache: Any) -> Sequence[KimiK3Cache]:
-    return getattr(cache, "caches", (cache,))
+# The package and a checkpoint's remote code each have their own copy of these classes, and a model takes either. So the
+# functions below recognise them by their attributes.
 
 
-def check_cache(cache: Any, config: KimiK3TextConfig) -> None:
-    """Raise unless this model can go on from the cache. The empty `DynamicCache` of a general script becomes ours."""
-    if type(cache) is DynamicCache and not any(getattr(layer, "is_initialized", False) for layer in cache.layers):
-        cache.__class__ = KimiK3Cache
-        cache.set_up(config.layer_types)
-    # The package and the remote code each have a class of that name.
-    if getattr(cache, "kinds", None) != config.layer_types:
+def caches_in(cache: Cache | CacheGroup) -> Sequence[KimiK3Cache]:
+    """Return the members of a group, or a single cache as the only member."""
+    return getattr(cache, "caches", (cache,))  # type: ignore[arg-type]
+
+
+def check_cache(cache: Cache, config: KimiK3TextConfig) -> None:
+    """Raise unless a model with this config can go on from the cache.
+
+    An empty `DynamicCache`, as a script for any model would pass, is turned into a `KimiK3Cache` in place.
+    """
+    if type(cache) is DynamicCache:
+        is_empty = not any(getattr(layer, "is_initialized", False) for layer in cache.layers)
+        if is_empty:
+            cache.__class__ = KimiK3Cache
+            cache.initialize(config.layer_types)
+    if getattr(cache, "layer_kinds", None) != config.layer_types:
         raise ValueError(f"Kimi-K3 needs a KimiK3Cache made for its own config, not this {type(cache).__name__}")
     cache.check()

@@ -1,56 +1,50 @@
-"""Keeping snapshots of earlier prompts, so that a new one is fed only from where it differs."""
+"""Keeping snapshots of earlier prompts, so that a new prompt is fed only from where it differs.
 
-import itertools
+KDA's state cannot be trimmed to a shorter prefix. So the store guesses, before a prompt is fed, at which lengths later
+prompts will leave it. It marks those in the cache, and afterwards takes a snapshot at each.
+"""
+
 import threading
 import weakref
 from collections import Counter
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from ..offload.budget import ActivationMemory, parse_size
 from ..offload.free_memory import free_memory
 from ..offload.host_memory import HostMemory
-from .fingerprint import version
+from .fingerprint import weights_version
 from .model_cache import KimiK3Cache
 from .snapshots import UNKNOWN, Snapshot
 
-MOST_SNAPSHOTS, MOST_MARKS = 256, 8  # in all, and for one prompt
-BUDGET_SHARE = 8
-LEAST_GAIN = 16  # tokens that a snapshot inside a message must save
-
-
-def common_length(a: Tensor, b: Tensor) -> int:
-    length = min(len(a), len(b))
-    differences = (a[:length] != b[:length]).nonzero()
-    return int(differences[0]) if len(differences) else length
-
-
-def parts_of(snapshot: Snapshot) -> dict[int, int]:
-    """The bytes of each, by its identity."""
-    states = sum(part.nbytes for state in snapshot.states.values() for part in state)
-    spans = {id(span): sum(latents.nbytes for latents in span.values()) for span in snapshot.latents}
-    return spans | {id(snapshot): states + snapshot.tokens.nbytes}
+MAX_SNAPSHOTS = 256
+MAX_MARKS_PER_PROMPT = 8
+MIN_SAVED_TOKENS = 16  # A snapshot in the middle of a message must save this many tokens to be worth its memory.
+DEFAULT_BUDGET_DIVISOR = 8
 
 
 class PrefixStore:
-    """Snapshots of single sequences, within `budget` bytes of the host's memory. The least recently used go first."""
+    """Snapshots of single sequences, within `budget` bytes of the host's memory. The least recently used go first.
 
-    def __init__(self, model: Any, host_memory: HostMemory, budget: int | str | None = None) -> None:
-        self.model, self.lock = model, threading.RLock()
-        if budget is not None:
-            self.budget = parse_size(budget, "The budget for prefixes")
-        elif host_memory.plan is None:
-            self.budget = free_memory() // BUDGET_SHARE
-        else:
-            self.budget = min(host_memory.plan.budget // BUDGET_SHARE, host_memory.plan.spare // 2)
+    Call `resume` before feeding a prompt to a cache, and `keep` afterwards.
+    """
+
+    def __init__(self, model: PreTrainedModel, host_memory: HostMemory, budget: int | str | None = None) -> None:
+        self.model = model
+        self.lock = threading.RLock()
+        self.budget = default_budget(host_memory) if budget is None else parse_size(budget, "The budget for prefixes")
+        # This is the size of one sequence's state in all the KDA layers, which each snapshot and each mark costs.
         self.state_bytes = max(1, ActivationMemory(model.config.get_text_config(), model.dtype.itemsize).state)
-        ends = model.generation_config.eos_token_id
-        self.message_ends = torch.tensor([] if ends is None else ends, dtype=torch.long, device="cpu")
-        self.marking: weakref.WeakKeyDictionary[KimiK3Cache, object] = weakref.WeakKeyDictionary()
-        self.reused_tokens, self.watches_model = 0, True  # a look at the weights takes a few ms for each prompt
+        eos_token_id = model.generation_config.eos_token_id
+        self.eos_token_ids = torch.tensor([] if eos_token_id is None else eos_token_id, dtype=torch.long, device="cpu")
+        # Each cache that went through `resume` is here, with the `weights_version` of that moment.
+        self.resumed_caches: weakref.WeakKeyDictionary[KimiK3Cache, object] = weakref.WeakKeyDictionary()
+        self.reused_tokens = 0
+        # Looking for changed weights takes a few ms for each prompt, so an owner who never changes them may skip it.
+        self.watches_model = True
         self.clear()
         host_memory.prefix_stores.add(self)
 
@@ -61,76 +55,156 @@ class PrefixStore:
         return len(self.snapshots)
 
     def clear(self) -> None:
+        """Drop all the snapshots. Caches that were resumed before this call will add none."""
         with self.lock:
-            self.snapshots: dict[Snapshot, dict[int, int]] = {}  # from the least recently used, with their parts
-            self.users: Counter[int] = Counter()
-            self.nbytes, self.version = 0, version(self.model)
+            # Each snapshot has its `part_sizes` here, and the least recently used comes first.
+            self.snapshots: dict[Snapshot, dict[int, int]] = {}
+            self.part_references: Counter[int] = Counter()
+            self.nbytes = 0
+            self.weights_version = weights_version(self.model)
 
     def resume(self, cache: KimiK3Cache, tokens: Tensor) -> None:
-        """Put the longest snapshot that leaves some of `tokens [length]` to feed into an empty cache, and mark it."""
+        """Prepare an empty cache for the prompt `tokens [length]`.
+
+        The cache gets the longest snapshot that the prompt starts with and that leaves a token to feed. It also gets
+        marks at the lengths that deserve a new snapshot.
+        """
         with self.lock:
-            if self.watches_model and version(self.model) != self.version:
+            if self.watches_model and weights_version(self.model) != self.weights_version:
                 self.clear()
             tokens = tokens.cpu()
-            shared = {snapshot: common_length(snapshot.tokens[0], tokens[:-1]) for snapshot in self.snapshots}
-            if found := longest(snapshot for snapshot, length in shared.items() if length == snapshot.length):
-                self.snapshots[found] = self.snapshots.pop(found)
-                cache.restore(found)
-            self.reused_tokens += (start := cache.get_seq_length())
-            pending = sum(len(other.marks) for other in self.marking)
-            room = min(MOST_MARKS, max(1, self.budget // 2 // self.state_bytes) - pending)
-            if self.budget > self.state_bytes:
-                cache.mark(self.worth_keeping(tokens, start, max(shared.values(), default=0))[: max(0, room)])
-            self.marking[cache] = self.version
-            self.shrink()
+            shared_lengths = {
+                snapshot: common_prefix_length(snapshot.tokens[0], tokens[:-1]) for snapshot in self.snapshots
+            }
+            prefix = longest(snapshot for snapshot, length in shared_lengths.items() if length == snapshot.length)
+            if prefix is not None:
+                self.touch(prefix)
+                cache.restore(prefix)
+            num_cached = cache.get_seq_length()
+            self.reused_tokens += num_cached
 
-    def worth_keeping(self, tokens: Tensor, start: int, fork: int) -> list[int]:
-        """The likeliest first: the last two messages' ends, where earlier prompts went another way, and other ends."""
-        ends = (torch.isin(tokens[:-1], self.message_ends).nonzero().flatten() + 1).tolist()
-        last = ends[:-3:-1] or [len(tokens) - 1]
-        forks = [fork] if fork - max([start, *(end for end in ends if end <= fork)]) >= LEAST_GAIN else []
-        before_fork = [end for end in ends if end <= fork][-1:]
-        spread = ends[:: max(1, len(ends) // 3)]
-        order = itertools.chain(last[:1], forks, before_fork, last[1:], ends[:3], spread)
-        return [length for length in dict.fromkeys(order) if length > start]
+            if self.budget > self.state_bytes:
+                fork = max(shared_lengths.values(), default=0)
+                lengths = self.promising_lengths(tokens, num_cached, fork)
+                cache.mark(lengths[: self.num_affordable_marks()])
+            self.resumed_caches[cache] = self.weights_version
+            self.evict()
 
     def keep(self, cache: KimiK3Cache, is_finished: bool = True) -> None:
-        """Take the snapshots at the marks that a resumed cache has passed, and at its end if it is finished."""
-        length, marks = cache.get_seq_length(), cache.marks
-        lengths = [mark for mark in marks if mark <= length] + [length] * is_finished
+        """Take snapshots at the marks that a resumed cache has passed, and at its end if it is finished."""
+        num_cached = cache.get_seq_length()
+        lengths = [mark for mark in cache.marks if mark <= num_cached]
+        marks_ahead = [mark for mark in cache.marks if mark > num_cached]
+        if is_finished:
+            lengths.append(num_cached)
+            marks_ahead = []
+
         with self.lock:
-            if lengths and cache.rows == 1 and self.marking.get(cache) is self.version:
-                for end in lengths:
-                    cache.mark(marks)
-                    self.add(cache, end)
-                    marks = [mark for mark in marks if mark != end]
-            cache.mark([] if is_finished else [mark for mark in marks if mark > length])
-            self.shrink()
+            # `clear` makes a new version object, even if it is equal to the old one.
+            is_current = self.resumed_caches.get(cache) is self.weights_version
+            if is_current and cache.rows == 1:
+                for length in lengths:
+                    self.add(cache, length)
+                    # This frees the state at once if the store did not take it.
+                    cache.mark(mark for mark in cache.marks if mark != length)
+            cache.mark(marks_ahead)
+            self.evict()
+
+    # Choosing the marks
+
+    def promising_lengths(self, tokens: Tensor, num_cached: int, fork: int) -> list[int]:
+        """List the lengths past `num_cached` at which a later prompt may leave this one, the likeliest first.
+
+        `fork` is the length at which this prompt leaves the most similar one in the store.
+        """
+        is_message_end = torch.isin(tokens[:-1], self.eos_token_ids)
+        message_ends = (is_message_end.nonzero().flatten() + 1).tolist()
+        ends_before_fork = [end for end in message_ends if end <= fork]
+
+        # Plain text has no messages, so all but its last token is taken for one.
+        lengths = message_ends[-1:] or [len(tokens) - 1]
+        if fork - max([num_cached, *ends_before_fork]) >= MIN_SAVED_TOKENS:
+            lengths.append(fork)
+        lengths += ends_before_fork[-1:]
+        lengths += message_ends[-2:-1]
+        lengths += message_ends[:3]
+        lengths += message_ends[:: max(1, len(message_ends) // 3)]  # These few are spread over the whole chat.
+        return [length for length in dict.fromkeys(lengths) if length > num_cached]
+
+    def num_affordable_marks(self) -> int:
+        """Return how many marks a new prompt may have. Those of all the running prompts share half of the budget."""
+        max_marks = max(1, self.budget // 2 // self.state_bytes)
+        return max(0, min(MAX_MARKS_PER_PROMPT, max_marks - self.num_pending_marks()))
+
+    def num_pending_marks(self) -> int:
+        return sum(len(cache.marks) for cache in self.resumed_caches)
+
+    # Adding and evicting
 
     def add(self, cache: KimiK3Cache, length: int) -> None:
+        """Store a snapshot of a cache's first tokens, unless it is stored already, too large, or could never match."""
         tokens = cache.tokens[0, :length].cpu()
-        earlier = longest(x for x in self.snapshots if torch.equal(x.tokens[0], tokens[: x.length]))
-        if earlier is not None and earlier.length == length:
-            self.snapshots[earlier] = self.snapshots.pop(earlier)
-        elif self.state_bytes + length * cache_bytes_per_token(cache) <= self.budget and UNKNOWN not in tokens:
-            snapshot = cache.snapshot(length, earlier)
-            self.snapshots[snapshot] = parts = parts_of(snapshot)
-            self.nbytes += sum(size for part, size in parts.items() if not self.users[part])
-            self.users.update(parts.keys())
+        prefix = longest(
+            snapshot for snapshot in self.snapshots if torch.equal(snapshot.tokens[0], tokens[: snapshot.length])
+        )
+        if prefix is not None and prefix.length == length:
+            self.touch(prefix)
+            return
+        if self.state_bytes + length * bytes_per_token(cache) > self.budget or UNKNOWN in tokens:
+            return
 
-    def shrink(self) -> None:
-        room = self.budget - self.state_bytes * sum(len(cache.marks) for cache in self.marking)
-        while self.snapshots and (self.nbytes > room or len(self.snapshots) > MOST_SNAPSHOTS):
-            for part, size in self.snapshots.pop(next(iter(self.snapshots))).items():
-                self.users[part] -= 1
-                if not self.users[part]:
-                    self.nbytes -= size
-                    del self.users[part]
+        snapshot = cache.snapshot(length, earlier=prefix)
+        self.snapshots[snapshot] = part_sizes(snapshot)
+        for part, size in self.snapshots[snapshot].items():
+            if not self.part_references[part]:
+                self.nbytes += size
+            self.part_references[part] += 1
+
+    def touch(self, snapshot: Snapshot) -> None:
+        """Make a snapshot the most recently used."""
+        self.snapshots[snapshot] = self.snapshots.pop(snapshot)
+
+    def evict(self) -> None:
+        """Drop the least recently used snapshots, until the rest fit beside the states that the marks will take."""
+        max_bytes = self.budget - self.state_bytes * self.num_pending_marks()
+        while self.snapshots and (self.nbytes > max_bytes or len(self.snapshots) > MAX_SNAPSHOTS):
+            self.remove(next(iter(self.snapshots)))
+
+    def remove(self, snapshot: Snapshot) -> None:
+        for part, size in self.snapshots.pop(snapshot).items():
+            self.part_references[part] -= 1
+            if not self.part_references[part]:
+                self.nbytes -= size
+                del self.part_references[part]
+
+
+def default_budget(host_memory: HostMemory) -> int:
+    """Return a share of the model's budget, but no more than half of what its weights leave."""
+    plan = host_memory.plan
+    if plan is None:
+        return free_memory() // DEFAULT_BUDGET_DIVISOR
+    return min(plan.budget // DEFAULT_BUDGET_DIVISOR, plan.spare // 2)
+
+
+def part_sizes(snapshot: Snapshot) -> dict[int, int]:
+    """Return the bytes of a snapshot's parts by their `id`: each span, which others may share, and all the rest."""
+    sizes = {id(span): sum(latents.nbytes for latents in span.values()) for span in snapshot.latent_spans}
+    state_bytes = sum(tensor.nbytes for state in snapshot.states.values() for tensor in state)
+    sizes[id(snapshot)] = state_bytes + snapshot.tokens.nbytes
+    return sizes
+
+
+def bytes_per_token(cache: KimiK3Cache) -> int:
+    """Return what one token's id and latents take in a snapshot."""
+    buffers = [layer.buffer for layer in cache.mla_layers().values() if layer.buffer is not None]
+    return torch.long.itemsize + sum(buffer.shape[-1] * buffer.itemsize for buffer in buffers)
+
+
+def common_prefix_length(first: Tensor, second: Tensor) -> int:
+    length = min(len(first), len(second))
+    differences = (first[:length] != second[:length]).nonzero()
+    return int(differences[0]) if len(differences) else length
 
 
 def longest(snapshots: Iterable[Snapshot]) -> Snapshot | None:
     return max(snapshots, key=lambda snapshot: snapshot.length, default=None)
-
-
-def cache_bytes_per_token(cache: KimiK3Cache) -> int:
-    return 8 + sum(layer.buffer[0, 0, 0].nbytes for layer in cache.mla_layers().values())

@@ -1,17 +1,19 @@
-"""What the examples share: their arguments, and a Trainer."""
+"""What the examples share: their command line, their data, and a run of transformers' Trainer."""
 
 import argparse
+import sys
 from pathlib import Path
-from typing import Any
 
-from transformers import AutoTokenizer, DataCollatorForSeq2Seq, Trainer, TrainingArguments
+from torch import nn
+from transformers import AutoTokenizer, DataCollatorForSeq2Seq, PreTrainedTokenizerBase, Trainer, TrainingArguments
 from transformers.trainer_utils import get_last_checkpoint
 
 from kimi_k3 import read_chats
 
+Chats = list[dict[str, list[int]]]  # Each chat has `input_ids` and `labels`.
 
-def parse_arguments(description: str) -> tuple[argparse.Namespace, Any, Any]:
-    """The arguments, the tokenizer and the chats, which are checked before a model is loaded."""
+
+def parse_arguments(description: str) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", help="a folder that kimi-k3 attach or prepare made")
     parser.add_argument("chats", help='a file with one {"messages": [...]} on each line')
@@ -21,17 +23,25 @@ def parse_arguments(description: str) -> tuple[argparse.Namespace, Any, Any]:
     parser.add_argument("--batch", type=int, default=4)
     parser.add_argument("--rate", type=float, default=2e-4, help="the learning rate")
     args = parser.parse_args()
-    args.targets = "all-linear" if args.targets == ["all-linear"] else args.targets
+    if args.targets == ["all-linear"]:
+        args.targets = "all-linear"  # In a list, PEFT would take it for the name of a module.
+    return args
+
+
+def load_data(args: argparse.Namespace) -> tuple[PreTrainedTokenizerBase, Chats]:
+    """Return the tokenizer and the chats, or exit. Call it first, so that a bad line is found before a model loads."""
     try:
         tokenizer = AutoTokenizer.from_pretrained(args.model, trust_remote_code=True)
-        return args, tokenizer, read_chats(args.chats, tokenizer)
+        chats = read_chats(args.chats, tokenizer)
     except (OSError, ValueError) as error:
-        parser.exit(1, f"error: {error}\n")
+        sys.exit(f"error: {error}")
+    return tokenizer, chats
 
 
-def train(model: Any, tokenizer: Any, chats: Any, args: argparse.Namespace) -> None:
-    settings = TrainingArguments(
-        args.out,
+def train(model: nn.Module, tokenizer: PreTrainedTokenizerBase, chats: Chats, args: argparse.Namespace) -> None:
+    """Train and save into `args.out`. If an earlier run has left a checkpoint there, go on from it."""
+    training_args = TrainingArguments(
+        output_dir=args.out,
         num_train_epochs=args.epochs,
         per_device_train_batch_size=args.batch,
         learning_rate=args.rate,
@@ -40,6 +50,6 @@ def train(model: Any, tokenizer: Any, chats: Any, args: argparse.Namespace) -> N
         save_steps=50,
         save_total_limit=2,
     )
-    trainer = Trainer(model, settings, DataCollatorForSeq2Seq(tokenizer), chats)
+    trainer = Trainer(model, training_args, data_collator=DataCollatorForSeq2Seq(tokenizer), train_dataset=chats)
     trainer.train(resume_from_checkpoint=get_last_checkpoint(args.out))
     trainer.save_model()

@@ -1,15 +1,18 @@
-"""QLoRA: bitsandbytes holds the trunk in four bits, and the MXFP4 experts stay as they are.
+"""Train a QLoRA adapter: bitsandbytes holds the trunk in four bits, and the MXFP4 experts stay as they are.
 
 python examples/qlora.py MODEL chats.jsonl OUT
 """
 
 import torch
-from common import parse_arguments, train
+from common import load_data, parse_arguments, train
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
-args, tokenizer, chats = parse_arguments(__doc__)
+args = parse_arguments(__doc__)
+tokenizer, chats = load_data(args)
+
 four_bits = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.bfloat16)
 model = AutoModelForCausalLM.from_pretrained(args.model, trust_remote_code=True, quantization_config=four_bits)
-model = get_peft_model(model, LoraConfig(r=16, lora_alpha=32, target_modules=args.targets, task_type="CAUSAL_LM"))
+lora_config = LoraConfig(r=16, lora_alpha=32, target_modules=args.targets, task_type="CAUSAL_LM")
+model = get_peft_model(model, lora_config)
 train(model, tokenizer, chats, args)

@@ -1,6 +1,10 @@
 """All that we assume of PEFT's layers, and the places where we patch them.
 
 PEFT is optional and slow to import, so its classes are recognised by their names and attributes.
+tests/internals/test_peft_internals.py pins each assumption.
+
+PEFT puts two kinds of *wrapper* around a model's modules. A *layer*, such as LoRA's, adds adapters to its base layer.
+The other kind, for `modules_to_save`, holds a whole trained copy of the module for each adapter.
 """
 
 import functools
@@ -9,10 +13,14 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from .torch import forward_pre_hooks
 
 PeftLayer = Any  # The module that PEFT puts around one of ours, such as `peft.tuners.lora.Linear`.
+
+# A layer holds the module that it wraps under the first name, and the other kind of wrapper under the second.
+WRAPPED_CHILDREN = ("base_layer", "original_module")
 
 
 class LoraFactors(NamedTuple):
@@ -24,9 +32,94 @@ class LoraFactors(NamedTuple):
     dropout: Callable[[Tensor], Tensor]
 
 
+class AppliedAdapter(NamedTuple):
+    """An adapter that takes part in a wrapper's output. Only LoRA and its like have a scaling."""
+
+    name: str
+    scaling: float | None
+
+
+# Whole models
+
+
+def unwrap_model(model: PreTrainedModel) -> PreTrainedModel:
+    """Return the model inside a `PeftModel`, with its wrappers still in place. Any other model is returned as it is."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def has_peft_config(model: nn.Module) -> bool:
+    """Tell whether a model has been given an adapter, or is a `PeftModel`."""
+    return hasattr(model, "peft_config")
+
+
+def register_default_targets(model_type: str, targets: list[str]) -> None:
+    """Let `LoraConfig()` work without `target_modules`, if PEFT is imported. Importing it would slow every start."""
+    peft = sys.modules.get("peft")
+    if peft is not None:
+        peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING.setdefault(model_type, targets)
+
+
+# Wrappers of both kinds
+
+
+def is_adapter_wrapper(module: nn.Module) -> bool:
+    """Tell whether a module is a wrapper of either kind. The public `disable_adapters` is also a model's method."""
+    return hasattr(module, "_disable_adapters")
+
+
+def are_adapters_disabled(wrapper: PeftLayer) -> bool:
+    return wrapper.disable_adapters
+
+
+def applied_adapters(module: PeftLayer) -> list[AppliedAdapter]:
+    """List the adapters that a call to any module would apply. Merged ones are left out, being in its weights.
+
+    Some of them may have no weights in this wrapper.
+    """
+    # The class is asked first, since that is quick and passes over modules that only forward a wrapper's attributes.
+    if not hasattr(type(module), "disable_adapters") or not is_adapter_wrapper(module):
+        return []
+    names = requested_adapters(module)
+    if not names and not module.disable_adapters and not getattr(module, "merged", False):
+        names = module.active_adapters
+    scalings = getattr(module, "scaling", {})
+    return [AppliedAdapter(name, scalings.get(name)) for name in dict.fromkeys(names)]
+
+
+def requested_adapters(wrapper: PeftLayer) -> list[str]:
+    """Return the `adapter_names` of the current call, one for each row, which override the active adapters."""
+    for hook in forward_pre_hooks(wrapper).values():
+        names = getattr(hook, "keywords", {}).get("adapter_names")
+        if names:
+            return names
+    return []
+
+
+def adapter_weights(child: nn.Module, adapter: str) -> nn.Module | None:
+    """Return a module with one adapter's part of a wrapper's child, such as `lora_A`, if it has any."""
+    if isinstance(child, nn.ModuleDict) and adapter in child:
+        return child[adapter]
+    if isinstance(child, nn.ParameterDict) and adapter in child:
+        return nn.ParameterList([child[adapter]])
+    return None
+
+
+# Layers
+
+
 def is_peft_layer(module: nn.Module) -> bool:
     """Tell whether PEFT has put this module around another one, to adapt it."""
     return hasattr(module, "get_base_layer")
+
+
+def peft_layers(model: nn.Module) -> dict[str, PeftLayer]:
+    """Find all of PEFT's layers in a model, by their names."""
+    return {name: module for name, module in model.named_modules() if is_peft_layer(module)}
+
+
+def base_layer(layer: PeftLayer) -> nn.Module:
+    """Return the model's own module inside a layer."""
+    return layer.get_base_layer()
 
 
 def is_lora_layer(module: nn.Module) -> bool:
@@ -72,6 +165,56 @@ def active_factors(layer: PeftLayer) -> list[LoraFactors]:
     return [lora_factors(layer, adapter) for adapter in layer.active_adapters if adapter in layer.lora_A]
 
 
+# Merging
+
+
+def is_merged(layer: PeftLayer) -> bool:
+    """Tell whether PEFT has added an adapter to the base layer's weight, and left the layer in place."""
+    return layer.merged
+
+
+def has_lora_bias(layer: PeftLayer) -> bool:
+    """Tell whether any adapter of a LoRA layer, active or not, has a bias."""
+    return any(layer.lora_bias.values())
+
+
+def merged_weight(layer: PeftLayer, weight: Tensor) -> Tensor:
+    """Return what a LoRA layer's active adapters make of its base layer's `weight`, which is left as it is."""
+    if layer.disable_adapters:
+        return weight
+    for adapter in layer.active_adapters:
+        if adapter not in layer.r:  # `lora_A` would not do, since an embedding keeps its factors elsewhere.
+            continue
+        variant = layer.lora_variant.get(adapter)
+        if variant:
+            weight = variant.merge_safe(layer, adapter, weight.clone())
+        else:
+            weight = weight + layer.get_delta_weight(adapter)
+    return weight
+
+
+def remove_adapters(model: nn.Module) -> None:
+    """Take PEFT out of a model. Each layer gives way to its base layer, and any other wrapper to its trained copy."""
+    for name, layer in peft_layers(model).items():
+        model.set_submodule(name, base_layer(layer))
+    for name, module in list(model.named_modules()):
+        if holds_trained_copy(module):
+            model.set_submodule(name, trained_copy(module))
+    # The `PeftModel` shares this dictionary, and could otherwise save an empty adapter over a good one.
+    vars(model).pop("peft_config", {}).clear()
+
+
+def holds_trained_copy(module: nn.Module) -> bool:
+    return hasattr(module, "unload_and_optionally_merge_module") and hasattr(module, "original_module")
+
+
+def trained_copy(wrapper: PeftLayer) -> nn.Module:
+    return wrapper.unload_and_optionally_merge_module(merge=True, safe_merge=False, adapter_names=None)
+
+
+# Patches
+
+
 def replace_merge(layer: PeftLayer, replacement: Callable[..., None]) -> None:
     """Make PEFT call `replacement` when it would merge this layer's adapters."""
     layer.merge = replacement
@@ -95,10 +238,3 @@ def add_watched_adapter(
     check(getattr(kwargs.get("config"), "use_dora", False))
     type(layer).update_layer(layer, adapter, *args, **kwargs)
     finish(layer, adapter)
-
-
-def register_default_targets(model_type: str, targets: list[str]) -> None:
-    """Let `LoraConfig()` work without `target_modules`, if PEFT is imported. Importing it would slow every start."""
-    peft = sys.modules.get("peft")
-    if peft is not None:
-        peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING.setdefault(model_type, targets)

@@ -1,27 +1,40 @@
-"""Quantile balancing, which sets the routers' biases when K3 is trained from the start."""
+"""Quantile balancing, which sets the routers' biases when K3 is trained from the start.
+
+A token takes the `top_k` experts whose score plus bias is highest. Balancing gives each expert the bias with which it
+would have been taken by its fair share of the last step's tokens. No auxiliary loss is needed.
+"""
 
 import contextlib
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import TrainerCallback
 
+from ..internals import peft
+from ..internals.torch import is_in_backward_pass
 from ..network.moe import LatentMoE
 from ..network.router import Router
 
 
 def margins(router: Router, logits: Tensor) -> Tensor:
-    """`[tokens, experts]`: the bias with which each expert would just reach each token's cut-off."""
-    scores = logits.detach().softmax(-1) if router.softmax else logits.detach().sigmoid()
-    return (scores + router.e_score_correction_bias).topk(router.top_k + 1).values[:, -1:] - scores
+    """Map a router's logits `[tokens, experts]` to the bias with which each expert would reach each token's cut-off.
+
+    The cut-off is the biased score of the best expert that the token did not take.
+    """
+    logits = logits.detach()
+    scores = logits.softmax(-1) if router.softmax else logits.sigmoid()
+    biased_scores = scores + router.e_score_correction_bias
+    cutoffs = biased_scores.topk(router.top_k + 1).values[:, -1:]
+    return cutoffs - scores
 
 
-def balanced_bias(margins: Tensor, top_k: int) -> Tensor:
-    """The bias that would put each expert above the cut-off for its fair share of the tokens."""
-    wanted = margins.quantile(top_k / margins.shape[1], dim=0)
-    return wanted - wanted.mean()
+def balanced_bias(token_margins: Tensor, top_k: int) -> Tensor:
+    """Map `margins [tokens, experts]` to the bias that puts each expert above the cut-off for its share of tokens."""
+    fair_share = top_k / token_margins.shape[1]
+    bias = token_margins.quantile(fair_share, dim=0)
+    return bias - bias.mean()
 
 
 class QuantileBalancing(TrainerCallback):
@@ -30,34 +43,54 @@ class QuantileBalancing(TrainerCallback):
     def __init__(self, rate: float = 1.0) -> None:
         if not 0 < rate <= 1:
             raise ValueError(f"rate is {rate}, and must lie above 0 and up to 1")
-        self.rate, self.hooks = rate, contextlib.ExitStack()
-        self.seen: dict[Router, list[Tensor]] = {}
+        self.rate = rate
+        self.hooks = contextlib.ExitStack()
+        self.step_margins: dict[Router, list[Tensor]] = {}  # A router has a tensor for each batch of the present step.
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
-        if hasattr(model, "peft_config"):
+    def on_train_begin(self, args: object, state: object, control: object, model: nn.Module, **kwargs: Any) -> None:
+        if peft.has_peft_config(model):
             raise ValueError("An adapter does not store the routers' biases, so balancing is for full training only")
         self.hooks.close()
-        # By name, since a model that was loaded as remote code has its own copy of the class.
-        layers: list[Any] = [x for name, x in model.named_modules() if name.endswith("block_sparse_moe")]
-        self.seen = {layer.gate: [] for layer in layers if layer.gate.top_k < layer.num_experts}
-        for layer in (layer for layer in layers if layer.gate in self.seen):
-            self.hooks.enter_context(layer.register_forward_hook(self.record))
+        self.step_margins = {}
+        for moe in moe_layers(model):
+            if moe.gate.top_k < moe.num_experts:  # Otherwise every token takes every expert.
+                self.step_margins[moe.gate] = []
+                self.hooks.enter_context(moe.register_forward_hook(self.collect_margins))
 
-    def record(self, layer: LatentMoE, inputs: tuple[Tensor, Tensor | None], outputs: tuple[Tensor, Tensor]) -> None:
-        is_recomputation = torch._C._current_graph_task_id() != -1
-        if layer.training and not is_recomputation:
-            real, found = inputs[1], margins(layer.gate, outputs[1])
-            self.seen[layer.gate].append(found if real is None else found[real.flatten()])
+    def collect_margins(
+        self, moe: LatentMoE, inputs: tuple[Tensor, Tensor | None], outputs: tuple[Tensor, Tensor]
+    ) -> None:
+        """Keep the margins of one batch's tokens, without its padding. This is a forward hook."""
+        # Gradient checkpointing repeats the call in the backward pass, which would count the tokens twice.
+        if not moe.training or is_in_backward_pass():
+            return
+        _, token_mask = inputs
+        _, router_logits = outputs
+        token_margins = margins(moe.gate, router_logits)
+        if token_mask is not None:
+            token_margins = token_margins[token_mask.flatten()]
+        self.step_margins[moe.gate].append(token_margins)
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        for router, batches in self.seen.items():
-            parts: list[Any] = [torch.cat(batches).cpu()]
-            if dist.is_initialized():
-                own, parts = parts[0], [None] * dist.get_world_size()
-                dist.all_gather_object(parts, own)
+    def on_step_end(self, args: object, state: object, control: object, **kwargs: Any) -> None:
+        for router, batches in self.step_margins.items():
+            token_margins = concatenate_ranks(torch.cat(batches).cpu())
             bias = router.e_score_correction_bias
-            bias.lerp_(balanced_bias(torch.cat(parts), router.top_k).to(bias), self.rate)
+            bias.lerp_(balanced_bias(token_margins, router.top_k).to(bias), self.rate)
             batches.clear()
 
-    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_train_end(self, args: object, state: object, control: object, **kwargs: Any) -> None:
         self.hooks.close()
+
+
+def moe_layers(model: nn.Module) -> list[LatentMoE]:
+    """Find the MoEs by name, since a model that was loaded as remote code has its own copy of the class."""
+    return [cast("LatentMoE", module) for name, module in model.named_modules() if name.endswith("block_sparse_moe")]
+
+
+def concatenate_ranks(rows: Tensor) -> Tensor:
+    """Return the rows of all the ranks, which may have different numbers of them."""
+    if not dist.is_initialized():
+        return rows
+    rows_by_rank: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(rows_by_rank, rows)
+    return torch.cat(rows_by_rank)

@@ -1,4 +1,4 @@
-"""The loss of a long sequence, a few positions at a time: the logits of 4,096 tokens would take 2.7 GB."""
+"""The loss of a long sequence, computed a few positions at a time. The logits of 4,096 tokens would take 2.7 GB."""
 
 import functools
 from collections.abc import Callable
@@ -7,89 +7,134 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
+from ..internals import peft
+from ..internals.torch import make_wrapper_subclass, subclasses_ignored, tree_map_only
+
 LOGITS_AT_A_TIME = 1 << 25
+IGNORE_INDEX = -100  # transformers leaves the positions with this label out of the loss.
+
+# FSDP and DDP use these on every output of a model, and none of them needs the values.
+METADATA_ATTRIBUTES = frozenset(
+    {"shape", "dtype", "device", "ndim", "size", "dim", "numel", "is_floating_point"}
+    | {"requires_grad", "grad_fn", "register_hook", "_backward_hooks"}
+)
 
 
-def should_chunk_loss(hidden: Tensor, head: nn.Module, vocab_size: int) -> bool:
-    if hasattr(head, "unshard"):  # FSDP gathers it by itself, so every rank must call it equally often
-        return False
-    if hasattr(head, "disable_adapters") and (head.disable_adapters or not torch.is_grad_enabled()):
-        return False  # another adapter may be active by the time that the logits are used
-    return hidden.shape[:-1].numel() * vocab_size > LOGITS_AT_A_TIME
+def should_chunk_loss(hidden_states: Tensor, head: nn.Module, vocab_size: int) -> bool:
+    """Tell whether the logits are too many to hold, and the head may be called in chunks and again later."""
+    if hasattr(head, "unshard"):
+        return False  # FSDP gathers this head by itself, so every rank must call it equally often.
+    if peft.is_adapter_wrapper(head) and (peft.are_adapters_disabled(head) or not torch.is_grad_enabled()):
+        return False  # Another adapter may be active by the time that the lazy logits are used.
+    num_positions = hidden_states.shape[:-1].numel()
+    return num_positions * vocab_size > LOGITS_AT_A_TIME
 
 
 def chunked_loss(
-    hidden: Tensor,
+    hidden_states: Tensor,
     labels: Tensor,
     head: nn.Module,
     loss_function: Callable[..., Tensor],
     vocab_size: int,
-    **options: Any,
+    **kwargs: Any,
 ) -> Tensor:
-    """`options` are those of transformers' `loss_function`. Positions without a label never reach the head."""
-    ignored = options.get("ignore_index", -100)
-    if (targets := options.get("shift_labels")) is None:
-        targets = F.pad(labels[..., 1:], (0, 1), value=ignored)
-    if targets.numel() != hidden.shape[:-1].numel():
-        raise ValueError(f"labels have the shape {list(targets.shape)}, and the logits {list(hidden.shape[:-1])}")
-    targets = targets.to(hidden.device).flatten()
-    counted, size = (targets != ignored).nonzero().flatten(), max(1, LOGITS_AT_A_TIME // vocab_size)
-    if options.get("num_items_in_batch") is None:
-        options["num_items_in_batch"] = len(counted)
+    """Return the loss of `hidden_states [batch, tokens, hidden]` for `labels [batch, tokens]`.
 
-    def of_chunk(rows: Tensor, wanted: Tensor) -> Tensor:
-        return loss_function(head(rows), None, vocab_size, **options | {"shift_labels": wanted})
+    `loss_function` is transformers' own, and `kwargs` are its options. Positions without a label never reach the head.
+    Each chunk's logits are dropped, and computed again in the backward pass.
+    """
+    ignore_index = kwargs.get("ignore_index", IGNORE_INDEX)
+    targets = kwargs.pop("shift_labels", None)
+    if targets is None:
+        targets = F.pad(labels[..., 1:], (0, 1), value=ignore_index)
+    positions_shape = hidden_states.shape[:-1]
+    if targets.numel() != positions_shape.numel():
+        raise ValueError(f"labels have the shape {list(targets.shape)}, and the logits {list(positions_shape)}")
 
-    chunks = zip(hidden.flatten(0, -2)[counted].split(size), targets[counted].split(size), strict=True)
-    return torch.stack([checkpoint(of_chunk, *chunk, use_reentrant=False) for chunk in chunks]).sum()
+    targets = targets.to(hidden_states.device).flatten()
+    labelled_positions = (targets != ignore_index).nonzero().flatten()
+    if kwargs.get("num_items_in_batch") is None:
+        # Each chunk is then divided by the count of all the labels, so the chunks add up to the mean.
+        kwargs["num_items_in_batch"] = len(labelled_positions)
+
+    def loss_of_chunk(hidden_chunk: Tensor, target_chunk: Tensor) -> Tensor:
+        return loss_function(head(hidden_chunk), None, vocab_size, shift_labels=target_chunk, **kwargs)
+
+    chunk_size = max(1, LOGITS_AT_A_TIME // vocab_size)
+    hidden_chunks = hidden_states.flatten(0, -2)[labelled_positions].split(chunk_size)
+    target_chunks = targets[labelled_positions].split(chunk_size)
+    losses = [
+        checkpoint(loss_of_chunk, hidden_chunk, target_chunk, use_reentrant=False)
+        for hidden_chunk, target_chunk in zip(hidden_chunks, target_chunks, strict=True)
+    ]
+    return torch.stack(losses).sum()
 
 
-def lazy_logits(hidden: Tensor, head: nn.Module, vocab_size: int) -> Tensor:
-    """The logits beside a chunked loss. They are computed, as float32, only if something uses them."""
-    kind, has_gradients = hidden.device.type, torch.is_grad_enabled()
-    autocast = torch.autocast(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
+def lazy_logits(hidden_states: Tensor, head: nn.Module, vocab_size: int) -> Tensor:
+    """Return float32 logits `[batch, tokens, vocab_size]` that are computed only if something uses them."""
+    # The head then runs in the modes of this call, and not in those of whatever uses the logits.
+    device_type = hidden_states.device.type
+    autocast = torch.autocast(
+        device_type, dtype=torch.get_autocast_dtype(device_type), enabled=torch.is_autocast_enabled(device_type)
+    )
+    is_grad_enabled = torch.is_grad_enabled()
 
-    def apply_head(rows: Tensor) -> Tensor:
-        with autocast, torch.set_grad_enabled(has_gradients):
-            return head(rows).float()
+    def apply_head(inputs: Tensor) -> Tensor:
+        with autocast, torch.set_grad_enabled(is_grad_enabled):
+            return head(inputs).float()
 
-    logits = _Edge.apply(hidden, apply_head, vocab_size)
-    logits.compute = functools.cache(functools.partial(apply_head, hidden))
+    logits = DeferredHead.apply(hidden_states, apply_head, vocab_size)
+    logits.compute = functools.cache(functools.partial(apply_head, hidden_states))
     return logits
 
 
-class _Edge(torch.autograd.Function):
-    """Carries the gradient of what takes lazy logits without calling torch on them first: a custom `Function`."""
-
-    @staticmethod
-    def forward(ctx: Any, hidden: Tensor, apply_head: Callable[[Tensor], Tensor], vocab_size: int) -> Tensor:
-        ctx.rows, ctx.apply_head = hidden.detach(), apply_head
-        shape = (*hidden.shape[:-1], vocab_size)
-        return Tensor._make_wrapper_subclass(LazyLogits, shape, dtype=torch.float32, device=hidden.device)  # type: ignore[arg-type]
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        ctx.apply_head(rows := ctx.rows.detach().requires_grad_()).backward(grad)
-        return rows.grad, None, None
-
-
 class LazyLogits(Tensor):
+    """A tensor without memory. Any torch function that needs its values gets the result of `compute` in its place."""
+
     compute: Callable[[], Tensor]
-    # FSDP and DDP look at every output.
-    UNCOMPUTED = ("shape", "dtype", "device", "ndim", "size", "dim", "numel", "is_floating_point")
-    UNCOMPUTED += ("requires_grad", "grad_fn", "register_hook", "_backward_hooks")  # type: ignore[assignment]
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func.__self__ if func.__name__ == "__get__" else func, "__name__", None)
-        if name not in cls.UNCOMPUTED:
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: object, args: tuple = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if attribute_name(func) not in METADATA_ATTRIBUTES:
             args, kwargs = tree_map_only(cls, lambda logits: logits.compute(), (args, kwargs))
-        with torch._C.DisableTorchFunctionSubclass():
-            return func(*args, **kwargs or {})
+        with subclasses_ignored():
+            return func(*args, **(kwargs or {}))
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Callable[..., Any], types: object, args: tuple = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
         return cls.__torch_function__(func, types, args, kwargs)
+
+
+def attribute_name(func: Callable[..., Any]) -> str | None:
+    """Name what `__torch_function__` was called for. Reading a property arrives as its descriptor's `__get__`."""
+    if func.__name__ == "__get__":
+        descriptor = func.__self__  # type: ignore[attr-defined]
+        return getattr(descriptor, "__name__", None)
+    return func.__name__
+
+
+class DeferredHead(torch.autograd.Function):
+    """Makes `LazyLogits`, and ties them to the hidden states in autograd's graph.
+
+    Most users of the logits get the computed tensor, which has a graph of its own. But a custom `Function` takes the
+    lazy tensor itself as its input, and its gradient comes back through here.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, hidden_states: Tensor, apply_head: Callable[[Tensor], Tensor], vocab_size: int) -> Tensor:
+        ctx.hidden_states = hidden_states.detach()
+        ctx.apply_head = apply_head
+        shape = (*hidden_states.shape[:-1], vocab_size)
+        return make_wrapper_subclass(LazyLogits, shape, dtype=torch.float32, device=hidden_states.device)
+
+    @staticmethod
+    def backward(ctx: Any, grad_logits: Tensor) -> tuple[Tensor | None, ...]:
+        hidden_states = ctx.hidden_states.detach().requires_grad_()
+        ctx.apply_head(hidden_states).backward(grad_logits)  # This also gives the head's weights their gradients.
+        return hidden_states.grad, None, None

@@ -1,124 +1,177 @@
-"""Merging LoRA adapters into the weights, in the weights' own formats."""
+"""Merging LoRA adapters into the weights, which keep their own formats.
 
+Rounding to a narrow format can wipe out a small adapter. So every merge is first planned and measured, and no weight
+is written until all of them have passed.
+"""
+
+import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Protocol, cast
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
-from ..network.expert_lora import AdapterSite, active_adapters
-from ..network.experts import PackedExperts
+from ..internals import peft
+from ..internals.transformers import forget_own_adapter
+from ..network.expert_lora import AdapterSite, ExpertAdapter, active_adapters
+from ..network.experts import FloatExperts, PackedExperts
 from ..network.linear import Linear, PackedLinear, matrix_of
 from ..network.moe import LatentMoE
 from ..weights.formats import MXFP4, PackedMatrix
 
-MOST_ROUNDING = 0.25  # of the adapters' size, in the weights of any one format
+# In the weights of any one format, the norm of the rounding error may be this share of the norm of the adapters.
+MAX_RELATIVE_ERROR = 0.25
+MERGEABLE_TYPES = (Linear, PackedLinear, nn.Linear, nn.Embedding)
+
 Matrix = Tensor | PackedMatrix
 
 
-class Change(NamedTuple):
-    """To some matrices of one shape."""
+class Merge(Protocol):
+    """A planned change to some matrices of one shape."""
 
-    matrices: list[Matrix]
-    delta: Callable[[int, Tensor], Tensor]  # from a matrix's index and its float32 values
-    store: Callable[[list[Any]], None]
+    matrices: Sequence[Matrix]
+
+    def delta(self, index: int, values: Tensor) -> Tensor:
+        """Return what the adapters add to `matrices[index]`, whose float32 values are given."""
+
+    def store(self, merged: Sequence[Matrix]) -> None:
+        """Replace the matrices in the model with others of the same format."""
 
 
-def values_of(matrix: Matrix) -> Tensor:
-    return matrix.decode(matrix.codes.device) if isinstance(matrix, PackedMatrix) else matrix.detach().float()
+class LayerMerge:
+    """The merge of one of PEFT's layers into the projection or the embedding that it wraps."""
+
+    def __init__(self, name: str, layer: peft.PeftLayer) -> None:
+        base = peft.base_layer(layer)
+        if type(base) not in MERGEABLE_TYPES:
+            kind = type(base).__name__
+            raise ValueError(f"{name} is a {kind}. Load the adapter on the unquantized model to merge it")
+        if not peft.is_lora_layer(layer) or peft.has_lora_bias(layer):
+            raise ValueError(f"{name} is not LoRA without a bias. Use PEFT's merge_and_unload")
+        if peft.is_merged(layer):
+            raise ValueError(f"{name} is merged already. Call unmerge_adapter first")
+        self.layer = layer
+        self.base = cast("nn.Linear", base)  # An embedding has its weight under the same name.
+        self.matrices: Sequence[Matrix] = [matrix_of(self.base)]
+
+    def delta(self, index: int, values: Tensor) -> Tensor:
+        return peft.merged_weight(self.layer, values) - values
+
+    def store(self, merged: Sequence[Matrix]) -> None:
+        (matrix,) = merged
+        if isinstance(matrix, PackedMatrix):
+            cast("PackedLinear", self.base).set_matrix(matrix.codes, matrix.scales)
+        else:
+            self.base.weight.copy_(matrix)
 
 
-def rounded_like(values: Tensor, matrix: Matrix) -> Matrix:
+class ExpertsMerge:
+    """The merge of adapters into the matrix "w1", "w2" or "w3" of all of a layer's routed experts."""
+
+    def __init__(
+        self, experts: FloatExperts | PackedExperts, matrix_name: str, adapters: Sequence[ExpertAdapter]
+    ) -> None:
+        self.experts = experts
+        self.matrix_name = matrix_name
+        self.adapters = adapters
+        self.matrices: Sequence[Matrix]
+        if isinstance(experts, PackedExperts):
+            self.matrices = [experts.banks[matrix_name].matrix(expert_id) for expert_id in range(experts.count)]
+        else:
+            self.matrices = [linear.weight for linear in experts.projections(matrix_name)]
+
+    def delta(self, index: int, values: Tensor) -> Tensor:
+        first, *others = (adapter.weight_change(index) for adapter in self.adapters)
+        return sum(others, start=first).to(values)
+
+    def store(self, merged: Sequence[Matrix]) -> None:
+        if isinstance(self.experts, PackedExperts):
+            packed = cast("Sequence[PackedMatrix]", merged)
+            self.experts.set_bank(self.matrix_name, [matrix.to(torch.device("cpu")) for matrix in packed])
+        else:
+            for weight, matrix in zip(self.matrices, merged, strict=True):
+                cast("Tensor", weight).copy_(cast("Tensor", matrix))
+
+
+@torch.no_grad()
+def merge_adapters(model: PreTrainedModel, allow_rounding: bool) -> None:
+    """Merge the active adapters into a model's weights in place, and take PEFT out of the model."""
+    merges = plan_merges(model)
+    if not allow_rounding:
+        check_rounding(merges)
+    for merge in merges:
+        merged = []
+        for index, matrix in enumerate(merge.matrices):
+            values = float_values(matrix)
+            merged.append(round_like(values + merge.delta(index, values), matrix))
+        merge.store(merged)
+    peft.remove_adapters(model)
+    forget_own_adapter(model)
+
+
+def plan_merges(model: PreTrainedModel) -> list[Merge]:
+    """List the merges of all the active adapters, and raise if any of them cannot be done."""
+    layers = peft.peft_layers(model)
+    if not layers:
+        raise ValueError("This model has no adapter to merge")
+    if model.all_tied_weights_keys and any(name.endswith(("embed_tokens", "lm_head")) for name in layers):
+        raise ValueError("The embeddings are tied to the head, so an adapter on one of them cannot be merged")
+
+    merges: list[Merge] = []
+    for name, layer in layers.items():
+        if not isinstance(peft.base_layer(layer), AdapterSite):  # A site has no weights. Its adapter is the experts'.
+            merges.append(LayerMerge(name, layer))
+    for module in model.modules():
+        if not isinstance(module, LatentMoE):
+            continue
+        for matrix_name in ("w1", "w2", "w3"):
+            adapters = [adapter for site in module.adapter_sites(matrix_name) for adapter in active_adapters(site)]
+            if adapters:
+                merges.append(ExpertsMerge(module.experts, matrix_name, adapters))
+    return merges
+
+
+def check_rounding(merges: Sequence[Merge]) -> None:
+    """Raise if, over all the weights of some format, rounding would lose too much of the adapters."""
+    squared_errors: dict[str, float] = defaultdict(float)
+    squared_deltas: dict[str, float] = defaultdict(float)
+    for merge in merges:
+        for index, matrix in enumerate(merge.matrices):
+            values = float_values(matrix)
+            delta = merge.delta(index, values)
+            error = float_values(round_like(values + delta, matrix)) - values - delta
+            squared_errors[format_name(matrix)] += error.square().sum().item()
+            squared_deltas[format_name(matrix)] += delta.square().sum().item()
+
+    for name, squared_delta in squared_deltas.items():
+        if not squared_delta:
+            continue
+        relative_error = math.sqrt(squared_errors[name] / squared_delta)
+        if relative_error > MAX_RELATIVE_ERROR or math.isnan(relative_error):
+            advice = "Keep the adapter apart" if name == MXFP4.name else "Merge into wider weights, or keep it apart"
+            raise ValueError(
+                f"Nothing was merged: rounding to {name} would make an error of {relative_error:.0%} of the adapter's "
+                f"own size. {advice}, or pass allow_rounding=True"
+            )
+
+
+def float_values(matrix: Matrix) -> Tensor:
+    """Return a matrix's values as float32, on its own device."""
+    if isinstance(matrix, PackedMatrix):
+        return matrix.decode(matrix.codes.device)
+    return matrix.detach().float()
+
+
+def round_like(values: Tensor, matrix: Matrix) -> Matrix:
+    """Round float32 values to the format of `matrix`."""
     if isinstance(matrix, PackedMatrix):
         return PackedMatrix.quantize(values, matrix.format).to(values.device)
     return values.to(matrix.dtype)
 
 
-def wrapper_change(name: str, wrapper: Any) -> Change:
-    base = wrapper.get_base_layer()
-    if type(base) not in (Linear, PackedLinear, nn.Linear, nn.Embedding):
-        raise ValueError(f"{name} is a {type(base).__name__}. Load the adapter on the unquantized model to merge it")
-    if not hasattr(wrapper, "lora_A") or any(wrapper.lora_bias.values()):
-        raise ValueError(f"{name} is not LoRA without a bias. Use PEFT's merge_and_unload")
-    if wrapper.merged:
-        raise ValueError(f"{name} is merged already. Call unmerge_adapter first")
-    names = [] if wrapper.disable_adapters else [x for x in wrapper.active_adapters if x in wrapper.r]
-
-    def delta(_: int, values: Tensor) -> Tensor:
-        merged = values
-        for adapter in names:
-            if variant := wrapper.lora_variant.get(adapter):
-                merged = variant.merge_safe(wrapper, adapter, merged.clone())
-            else:
-                merged = merged + wrapper.get_delta_weight(adapter)
-        return merged - values
-
-    def store(matrices: list[Any]) -> None:
-        if isinstance(base, PackedLinear):
-            base.set_matrix(*matrices[0][1:])
-        else:
-            base.weight.copy_(matrices[0])
-
-    return Change([matrix_of(base)], delta, store)
-
-
-def experts_change(moe: LatentMoE, matrix: str) -> Iterator[Change]:
-    experts, adapters = moe.experts, [x for site in moe.adapter_sites(matrix) for x in active_adapters(site)]
-
-    def store(matrices: list[Any]) -> None:
-        if isinstance(experts, PackedExperts):
-            experts.set_bank(matrix, [x.to(torch.device("cpu")) for x in matrices])
-        else:
-            for old, new in zip(current, matrices, strict=True):
-                old.copy_(new)
-
-    if adapters:
-        if isinstance(experts, PackedExperts):
-            current: list[Any] = [experts.banks[matrix].matrix(index) for index in range(experts.count)]
-        else:
-            current = [expert[matrix].weight for expert in experts]  # type: ignore[index]
-        yield Change(current, lambda index, values: sum(x.weight_change(index) for x in adapters).to(values), store)  # type: ignore[union-attr]
-
-
-def check_rounding(changes: list[Change]) -> None:
-    squares: dict[str, Tensor] = defaultdict(lambda: torch.zeros(2, dtype=torch.float64))
-    for change in changes:
-        for index, matrix in enumerate(change.matrices):
-            delta = change.delta(index, values := values_of(matrix))
-            error = values_of(rounded_like(values + delta, matrix)) - values - delta
-            form = matrix.format.name if isinstance(matrix, PackedMatrix) else str(matrix.dtype).removeprefix("torch.")
-            squares[form] += torch.stack([error.square().sum(), delta.square().sum()]).cpu()
-    for form, (error, size) in squares.items():
-        if size and not (share := (error / size).sqrt().item()) <= MOST_ROUNDING:
-            advice = "Keep the adapter apart" if form == MXFP4.name else "Merge into wider weights, or keep it apart"
-            raise ValueError(
-                f"Nothing was merged: rounding to {form} would make an error of {share:.0%} of the adapter's own "
-                f"size. {advice}, or pass allow_rounding=True"
-            )
-
-
-@torch.no_grad()
-def merge_adapters(model: Any, allow_rounding: bool) -> None:
-    from_peft = {name: x for name, x in model.named_modules() if hasattr(x, "get_base_layer")}
-    if not from_peft:
-        raise ValueError("This model has no adapter to merge")
-    wrappers = {name: x for name, x in from_peft.items() if not isinstance(x.get_base_layer(), AdapterSite)}
-    if model.all_tied_weights_keys and any(name.endswith(("embed_tokens", "lm_head")) for name in wrappers):
-        raise ValueError("The embeddings are tied to the head, so an adapter on one of them cannot be merged")
-    changes = [wrapper_change(name, wrapper) for name, wrapper in wrappers.items()]
-    for moe in (module for module in model.modules() if isinstance(module, LatentMoE)):
-        changes += [change for matrix in ("w1", "w2", "w3") for change in experts_change(moe, matrix)]
-    if not allow_rounding:
-        check_rounding(changes)
-    for change in changes:
-        pairs = enumerate((matrix, values_of(matrix)) for matrix in change.matrices)
-        change.store([rounded_like(values + change.delta(index, values), old) for index, (old, values) in pairs])
-    for name, wrapper in from_peft.items():
-        model.set_submodule(name, wrapper.get_base_layer())
-    for name, module in list(model.named_modules()):  # what PEFT trained whole
-        if hasattr(module, "unload_and_optionally_merge_module") and hasattr(module, "original_module"):
-            model.set_submodule(name, module.unload_and_optionally_merge_module(True, False, None))
-    # The PeftModel shares this, and could otherwise save an empty adapter over a good one.
-    vars(model).pop("peft_config", {}).clear()
-    model._hf_peft_config_loaded = False
+def format_name(matrix: Matrix) -> str:
+    if isinstance(matrix, PackedMatrix):
+        return matrix.format.name
+    return str(matrix.dtype).removeprefix("torch.")

@@ -10,6 +10,7 @@ from helpers import assert_equal, greedy, load, logits, random_ids, warm_cache
 from peft import LoraConfig, get_peft_model
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 from kimi_k3 import CacheGroup, KimiK3Cache, KimiK3ForCausalLM
 from kimi_k3.cache.fingerprint import identify
@@ -110,6 +111,24 @@ def test_the_identity_in_files_of_version_1_does_not_change(model):
     assert (
         identify(model, has_images=True)["model"] == "8498b7de8834789be6b041ae80d8aaf8e4a683b1a3744fa949e286424dad5c29"
     )
+
+
+def test_the_adapters_identity_in_files_of_version_1_does_not_change(checkpoint):
+    config = LoraConfig(r=2, lora_alpha=3, target_modules=["embed_tokens", "q_proj", "w1"])
+    adapted = get_peft_model(load(checkpoint()), config)
+    for weight in adapted.parameters():
+        if weight.requires_grad:
+            weight.data.copy_(torch.arange(weight.numel()).view_as(weight))
+    identity = identify(adapted, has_images=False)
+    assert identity["adapter"] == "2ab6d74876ccbaa8a68d17e5f81ae968b00a37e984726135df78f3b2c2d0d0f6"
+
+
+def test_torchs_checkpoint_wrapper_does_not_change_the_identity(checkpoint):
+    model = load(checkpoint())
+    before = identify(model, has_images=False)
+    layer = model.base_model.layers[0]
+    layer.mlp = checkpoint_wrapper(layer.mlp)
+    assert identify(model, has_images=False) == before
 
 
 def test_a_loaded_cache_does_not_depend_on_its_file(model, saved):
