@@ -1,11 +1,14 @@
 """FSDP2, tensor and expert parallelism, on two gloo processes."""
 
+import os
+
 from helpers import ROOT, torchrun
 
 from kimi_k3.cli.main import main
 
 
-def test_each_mode_gives_one_processs_logits_gradients_and_checkpoint(checkpoint, tmp_path):
+def test_each_mode_gives_one_processs_logits_gradients_and_checkpoint(checkpoint, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"), prepend=os.pathsep)  # The ranks import `helpers`.
     packed, prepared = checkpoint(num_hidden_layers=5), tmp_path / "prepared"
     assert main(["prepare", str(packed), str(prepared)]) == 0
     output = torchrun(
