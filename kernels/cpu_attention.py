@@ -1,198 +1,327 @@
 """Causal softmax attention that holds the scores of a few keys at a time, and needs no mask of queries by keys.
 
-A row is one head of one query. The rows that share their keys lie along the lanes of panels, as tokens do in a
-product. When there are too few such tasks for the threads, as in decoding, the keys are split among several.
+A row is one head of one query token, and a task is up to TASK_ROWS rows that share their keys. Those rows lie along the
+lanes of panels, as tokens do in a product, so both `keys @ queries` and `valuesᵀ @ weights` are tile products. When
+there are too few tasks for the threads, as in decoding, the keys are split among several, and a second stage merges the
+splits.
+
+Each thread's scratch memory holds, in this order:
+
+    state     `[panels, state_height, PANEL_TOKENS]`, which `cpu_softmax` describes. That of a split is shared instead.
+    bounds    `[panels, 2, PANEL_TOKENS]`, each row's first and last key as int32
+    queries   `[panels, key_dim, PANEL_TOKENS]`, scaled, and with `key_dim` rounded up to UNROLL
+    block     `[BLOCK_KEYS, BLOCK_PITCH]`, some channels of some keys or values
+    scores    `[panels, BLOCK_KEYS, PANEL_TOKENS]`
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
-from . import cpu_launch as launch
-from . import cpu_math as math
-from . import cpu_runtime as runtime
-from . import cpu_softmax as softmax
-from . import cpu_tiles as tiles
-
-PANEL, PITCH, TILE_ROWS = tiles.PANEL, tiles.PITCH, tiles.TILE_ROWS
-floats, integers, helper, round_up = runtime.floats, runtime.integers, runtime.helper, runtime.round_up
-Extent, expect = launch.Extent, launch.expect
+from .cpu_launch import Extent, Worker, checked_indices, empty, expect_shape, shared_scratch, thread_count
+from .cpu_math import ONE
+from .cpu_runtime import (
+    BF16_FLAG,
+    as_f32,
+    as_i32,
+    as_i64,
+    clear_floats,
+    float_from_bits,
+    helper,
+    read_floats,
+    round_up,
+    write_floats,
+)
+from .cpu_softmax import WEIGHT_SUM_LINE, merge_states, reset_state, scores_to_weights, state_height
+from .cpu_tiles import (
+    BLOCK_PITCH,
+    PANEL_TOKENS,
+    PREFETCHES_PER_ROUND,
+    TILE_ROWS,
+    UNROLL,
+    multiply_tile,
+    multiply_transposed_tile,
+)
 
 TASK_ROWS = 96
-KEYS = 48  # at a time
-CHANNELS = 240  # of them at a time: whole tiles, within a block's pitch
-LEAST_TASKS, LEAST_SPLIT = 32, 4 * KEYS
+BLOCK_KEYS = 48
+BLOCK_CHANNELS = 240  # These are whole tiles, and fit within a block's pitch.
+BLOCK_MULTIPLE = math.lcm(TILE_ROWS, UNROLL)  # A block is read by rows and by columns, so both are padded to this.
+MIN_TASKS = 32  # With fewer, the keys are split.
+MIN_SPLIT_KEYS = 4 * BLOCK_KEYS
+PREFILL_PARTS_PER_THREAD = 8
+
+SCAN_STAGE = 0
 
 
 def attention(
-    query: Tensor, key: Tensor, value: Tensor | int, real: Tensor | None, first: Tensor | None, scale: float
+    query: Tensor, key: Tensor, value: Tensor | int, key_mask: Tensor | None, first_keys: Tensor | None, scale: float
 ) -> Tensor:
-    value = key[..., :value] if isinstance(value, int) else value
-    (batch, tokens, heads, key_dim), (_, keys, groups, value_dim) = query.shape, value.shape
-    expect(key, batch, keys, groups, key_dim)
-    if len(value) != batch or heads % groups or keys < tokens:
+    """Attend from `query [batch, tokens, heads, key_dim]` to keys and values `[batch, keys, kv_heads, ...]`."""
+    if isinstance(value, int):
+        value = key[..., :value]
+    batch, tokens, heads, key_dim = query.shape
+    _, num_keys, kv_heads, value_dim = value.shape
+    expect_shape(key, batch, num_keys, kv_heads, key_dim)
+    if len(value) != batch or heads % kv_heads or num_keys < tokens:
         raise ValueError(f"Queries of the shape {list(query.shape)} cannot attend to {list(value.shape)}")
-    if real is not None:
-        expect(real := real.bool().contiguous(), batch, keys)
-    if first is not None:
-        expect(first := launch.indices(first, keys), batch, tokens)
-    key, value = (x if x.stride(3) == 1 else x.contiguous() for x in (key, value))
-    out, sums = launch.empty((batch, tokens, heads, value_dim), query.dtype), TASK_ROWS * sums_height(value_dim)
-    tasks = batch * groups * -(-tokens * heads // groups // TASK_ROWS)
-    splits = -(-LEAST_TASKS // max(1, tasks))
-    parts = min(tasks * splits, launch.thread_count() * (8 if tokens > 1 else 1)) or 1
-    room = sums + TASK_ROWS * round_up(key_dim, tiles.UNROLL) + KEYS * (TASK_ROWS + PITCH) + 2 * TASK_ROWS
-    attend(
-        (parts, min(parts, tasks) or 1) if splits > 1 else parts,
-        room + max(key_dim, value_dim),
-        *(query.contiguous(), out, real, first, launch.common(tasks * splits * sums) if splits > 1 else None),
-        *(part for x in (key, value) for part in (x, Extent(x, is_stride=True), x.stride(1), x.stride(2))),
-        *(tasks, splits, tokens, Extent(key), heads, groups, key_dim, value_dim, float(scale)),
+    if key_mask is not None:
+        key_mask = key_mask.bool().contiguous()
+        expect_shape(key_mask, batch, num_keys)
+    if first_keys is not None:
+        first_keys = checked_indices(first_keys, num_keys)
+        expect_shape(first_keys, batch, tokens)
+    if key.stride(3) != 1:
+        key = key.contiguous()
+    if value.stride(3) != 1:
+        value = value.contiguous()
+    out = empty((batch, tokens, heads, value_dim), query.dtype)
+
+    state_floats = TASK_ROWS * state_height(value_dim)
+    num_tasks = batch * kv_heads * -(-tokens * heads // kv_heads // TASK_ROWS)
+    num_splits = -(-MIN_TASKS // max(1, num_tasks))
+    max_parts = thread_count() * (PREFILL_PARTS_PER_THREAD if tokens > 1 else 1)
+    num_parts = min(num_tasks * num_splits, max_parts) or 1
+    stage_parts: tuple[int, ...] = (num_parts,)
+    split_states = None
+    if num_splits > 1:
+        stage_parts = (num_parts, min(num_parts, num_tasks) or 1)
+        split_states = shared_scratch(num_tasks * num_splits * state_floats)
+
+    scratch_floats = state_floats + TASK_ROWS * (2 + round_up(key_dim, UNROLL)) + BLOCK_KEYS * (BLOCK_PITCH + TASK_ROWS)
+    attention_worker(
+        stage_parts,
+        scratch_floats + max(key_dim, value_dim),  # One whole query or output must fit where the block is.
+        query.contiguous(),
+        out,
+        key_mask,
+        first_keys,
+        split_states,
+        key,
+        Extent(key, is_stride=True),
+        key.stride(1),
+        key.stride(2),
+        value,
+        Extent(value, is_stride=True),
+        value.stride(1),
+        value.stride(2),
+        num_tasks,
+        num_splits,
+        tokens,
+        Extent(key),
+        heads,
+        kv_heads,
+        key_dim,
+        value_dim,
+        float(scale),
     )
     return out
 
 
-@runtime.numba.extending.register_jitable
-def sums_height(value_dim: int) -> int:
-    return round_up(value_dim, TILE_ROWS) + 2
-
-
-class Table(NamedTuple):
-    """One head's keys or values in one row of the batch."""
+class HeadView(NamedTuple):
+    """One head's keys or values in one sequence of the batch. `start` and `token_stride` count elements."""
 
     tensor: int
     start: int
-    pitch: int
+    token_stride: int
     dim: int
 
 
 class Task(NamedTuple):
-    batch_row: int
-    group: int
-    top: int  # its first row
+    """Some of the rows `[tokens, heads_per_kv_head]` that attend to one head of keys."""
+
+    batch_index: int
+    kv_head: int
+    first_row: int
     rows: int
     tokens: int
     heads: int
-    sharing: int  # heads in a group
+    heads_per_kv_head: int
 
 
-@launch.Worker
-def attend(
-    part: int, parts: int, room: int, query: int, out: int, real: int, first: int, partial: int, key: int,
-    key_stride: int, key_pitch: int, key_gap: int, value: int, value_stride: int, value_pitch: int, value_gap: int,
-    tasks: int, splits: int, tokens: int, length: int, heads: int, groups: int, key_dim: int, value_dim: int,
-    scale: int, stage: int,
-) -> None:  # fmt: skip
-    rows, size = tokens * heads // groups, 4 * TASK_ROWS * sums_height(value_dim)
-    each, span = (rows + TASK_ROWS - 1) // TASK_ROWS, round_up((length + splits - 1) // splits, LEAST_SPLIT)
-    used = 1 if stage else (length + span - 1) // span
-    for index in range(part, tasks * used, parts):
-        number, split = divmod(index, used)
-        (batch_row, group), top = divmod(number // each, groups), number % each * TASK_ROWS
-        task = Task(batch_row, group, top, min(TASK_ROWS, rows - top), tokens, heads, heads // groups)
-        sums = partial + size * (number * splits + split) if partial else room
-        if stage == 0:
-            keys = Table(key, batch_row * key_stride + group * key_gap, key_pitch, key_dim)
-            values = Table(value, batch_row * value_stride + group * value_gap, value_pitch, value_dim)
-            bounds, queries = room + size, room + size + 8 * TASK_ROWS
-            spare = queries + 4 * TASK_ROWS * round_up(key_dim, tiles.UNROLL)
-            lay_out_queries(task, query, key_dim, runtime.from_bits(scale), queries, spare)
-            begin, end = bound_rows(task, first, length, bounds)
-            begin, end = max(begin, split * span), min(end, (split + 1) * span)
-            visible = real + batch_row * length if real else 0
-            scan(task.rows, queries, keys, values, begin, end, bounds, visible, sums, spare)
+@Worker
+def attention_worker(
+    part: int,
+    num_parts: int,
+    scratch: int,
+    query: int,
+    out: int,
+    key_mask: int,
+    first_keys: int,
+    split_states: int,
+    key: int,
+    key_batch_stride: int,
+    key_token_stride: int,
+    key_head_stride: int,
+    value: int,
+    value_batch_stride: int,
+    value_token_stride: int,
+    value_head_stride: int,
+    num_tasks: int,
+    num_splits: int,
+    tokens: int,
+    num_keys: int,
+    heads: int,
+    kv_heads: int,
+    key_dim: int,
+    value_dim: int,
+    scale_bits: int,
+    stage: int,
+) -> None:
+    """`split_states` is `[num_tasks, num_splits]` states, or 0 if the keys are not split. A short cache uses fewer."""
+    rows = tokens * heads // kv_heads
+    state_bytes = 4 * TASK_ROWS * state_height(value_dim)
+    tasks_per_kv_head = (rows + TASK_ROWS - 1) // TASK_ROWS
+    split_keys = round_up((num_keys + num_splits - 1) // num_splits, MIN_SPLIT_KEYS)
+    items_per_task = 1 if stage != SCAN_STAGE else (num_keys + split_keys - 1) // split_keys
+
+    for item in range(part, num_tasks * items_per_task, num_parts):
+        task_index, split = divmod(item, items_per_task)
+        batch_index, kv_head = divmod(task_index // tasks_per_kv_head, kv_heads)
+        first_row = task_index % tasks_per_kv_head * TASK_ROWS
+        task_rows = min(TASK_ROWS, rows - first_row)
+        task = Task(batch_index, kv_head, first_row, task_rows, tokens, heads, heads // kv_heads)
+        state = split_states + state_bytes * (task_index * num_splits + split) if split_states else scratch
+
+        if stage == SCAN_STAGE:
+            key_start = batch_index * key_batch_stride + kv_head * key_head_stride
+            keys = HeadView(key, key_start, key_token_stride, key_dim)
+            value_start = batch_index * value_batch_stride + kv_head * value_head_stride
+            values = HeadView(value, value_start, value_token_stride, value_dim)
+            bounds = scratch + state_bytes
+            queries = bounds + 8 * TASK_ROWS
+            block = queries + 4 * TASK_ROWS * round_up(key_dim, UNROLL)
+            pack_queries(task, query, key_dim, float_from_bits(scale_bits), queries, block)
+            begin, end = write_bounds(task, first_keys, num_keys, bounds)
+            begin = max(begin, split * split_keys)
+            end = min(end, (split + 1) * split_keys)
+            sequence_mask = key_mask + batch_index * num_keys if key_mask else 0
+            scan_keys(task.rows, queries, keys, values, begin, end, bounds, sequence_mask, state, block)
         else:
-            for other in range(1, (length + span - 1) // span):
-                for row in range(0, task.rows, PANEL):
-                    panel = sums + 4 * row * sums_height(value_dim)
-                    softmax.merge(panel, panel + other * size, sums_height(value_dim), room)
-        if stage or not partial:
-            finish(task, sums, value_dim, out, room + size)
+            for other_split in range(1, (num_keys + split_keys - 1) // split_keys):
+                for row in range(0, task.rows, PANEL_TOKENS):
+                    panel_state = state + 4 * row * state_height(value_dim)
+                    merge_states(panel_state, panel_state + other_split * state_bytes, state_height(value_dim), scratch)
+
+        if stage != SCAN_STAGE or not split_states:
+            write_output(task, state, value_dim, out, scratch + state_bytes)
 
 
 @helper
-def head_of(task: Task, row: int) -> int:
-    """Its place among all of `[batch, tokens, heads]`."""
-    token, member = divmod(task.top + row, task.sharing)
-    return (task.batch_row * task.tokens + token) * task.heads + task.group * task.sharing + member
+def flat_index(task: Task, row: int) -> int:
+    """Return the index of a task's row in the flattened `[batch, tokens, heads]`."""
+    token, head = divmod(task.first_row + row, task.heads_per_kv_head)
+    return (task.batch_index * task.tokens + token) * task.heads + task.kv_head * task.heads_per_kv_head + head
 
 
 @helper
-def lay_out_queries(task: Task, query: int, dim: int, scale: np.float32, queries: int, line: int) -> None:
-    padded = round_up(dim, tiles.UNROLL)
-    runtime.clear(queries, round_up(task.rows, PANEL) * padded)
+def pack_queries(task: Task, query: int, key_dim: int, scale: np.float32, queries: int, scratch: int) -> None:
+    """Scale the task's queries, and transpose them into the panels at `queries`."""
+    padded_dim = round_up(key_dim, UNROLL)
+    clear_floats(queries, round_up(task.rows, PANEL_TOKENS) * padded_dim)
     for row in range(task.rows):
-        runtime.read(query, head_of(task, row) * dim, dim, line)
-        column = floats(queries + 4 * (row // PANEL * PANEL * padded + row % PANEL))
-        for i in range(dim):
-            column[i * PANEL] = scale * floats(line)[i]
+        read_floats(query, flat_index(task, row) * key_dim, key_dim, scratch)
+        lane = as_f32(queries + 4 * (row // PANEL_TOKENS * PANEL_TOKENS * padded_dim + row % PANEL_TOKENS))
+        for i in range(key_dim):
+            lane[i * PANEL_TOKENS] = scale * as_f32(scratch)[i]
 
 
 @helper
-def bound_rows(task: Task, first: int, length: int, bounds: int) -> tuple[int, int]:
-    """Note `[panel, 2, PANEL]`, each row's first and last key, and return the range that covers them all."""
-    begin, end, limits = length, 0, runtime.words(bounds)
-    for row in range(round_up(task.rows, PANEL)):
-        token = (task.top + min(row, task.rows - 1)) // task.sharing
-        low, high = integers(first)[task.batch_row * task.tokens + token] if first else 0, length - task.tokens + token
-        limits[row + row // PANEL * PANEL], limits[row + (row // PANEL + 1) * PANEL] = low, high
-        begin, end = min(begin, low), max(end, high + 1)
+def write_bounds(task: Task, first_keys: int, num_keys: int, bounds: int) -> tuple[int, int]:
+    """Write each row's first and last key to `bounds`, and return the range of keys that covers them all."""
+    begin = num_keys
+    end = 0
+    lines = as_i32(bounds)
+    for row in range(round_up(task.rows, PANEL_TOKENS)):  # The lanes after the last row repeat it.
+        token = (task.first_row + min(row, task.rows - 1)) // task.heads_per_kv_head
+        first_key = as_i64(first_keys)[task.batch_index * task.tokens + token] if first_keys else 0
+        last_key = num_keys - task.tokens + token
+        panel = row // PANEL_TOKENS
+        lines[row + panel * PANEL_TOKENS] = first_key
+        lines[row + (panel + 1) * PANEL_TOKENS] = last_key
+        begin = min(begin, first_key)
+        end = max(end, last_key + 1)
     return begin, end
 
 
 @helper
-def load(table: Table, first: int, count: int, left: int, block: int) -> int:
-    """Some keys' channels from `left` on, as floats filled up to whole tiles. Returns how many channels."""
-    width = min(CHANNELS, table.dim - left)
-    for key in range(round_up(count, 12)):
-        taken, at = width if key < count else 0, table.start + (first + key) * table.pitch + left
-        runtime.read(table.tensor, at, taken, block + 4 * key * PITCH)
-        for i in range(taken, round_up(width, 12)):
-            floats(block)[key * PITCH + i] = 0
+def load_block(view: HeadView, first_key: int, count: int, left: int, block: int) -> int:
+    """Load the channels from `left` on of `count` keys or values, padded with zeros. Return the number of channels."""
+    width = min(BLOCK_CHANNELS, view.dim - left)
+    for key in range(round_up(count, BLOCK_MULTIPLE)):
+        loaded = width if key < count else 0
+        start = view.start + (first_key + key) * view.token_stride + left
+        read_floats(view.tensor, start, loaded, block + 4 * key * BLOCK_PITCH)
+        for i in range(loaded, round_up(width, BLOCK_MULTIPLE)):
+            as_f32(block)[key * BLOCK_PITCH + i] = 0
     return width
 
 
 @helper
-def scan(
-    rows: int, queries: int, keys: Table, values: Table, begin: int, end: int, bounds: int, real: int, sums: int,
+def scan_keys(
+    rows: int,
+    queries: int,
+    keys: HeadView,
+    values: HeadView,
+    begin: int,
+    end: int,
+    bounds: int,
+    key_mask: int,
+    state: int,
     block: int,
-) -> None:  # fmt: skip
-    scores, height, padded = block + 4 * KEYS * PITCH, sums_height(values.dim), round_up(keys.dim, tiles.UNROLL)
-    size = 2 if keys.tensor & runtime.NARROW else 4
-    for row in range(0, rows, PANEL):
-        softmax.start(sums + 4 * row * height, height)
-    for first in range(begin, end, KEYS):
-        count = min(KEYS, end - first)
-        # Latents lie one after another, so the tiles can fetch those that come next.
-        ahead = keys.tensor % runtime.NARROW + size * (keys.start + (first + KEYS) * keys.pitch)
-        pace = size * tiles.UNROLL * TILE_ROWS // tiles.FETCHES if keys.pitch == keys.dim else 0
-        runtime.clear(scores, round_up(rows, PANEL) * KEYS)
-        for left in range(0, keys.dim, CHANNELS):
-            depth = round_up(load(keys, first, count, left, block), tiles.UNROLL)
-            for row in range(0, rows, PANEL):
+) -> None:
+    """Compute the rows' softmax state over the keys from `begin` to `end`, BLOCK_KEYS at a time."""
+    scores = block + 4 * BLOCK_KEYS * BLOCK_PITCH
+    height = state_height(values.dim)
+    padded_dim = round_up(keys.dim, UNROLL)
+    element_bytes = 2 if keys.tensor & BF16_FLAG else 4
+    for row in range(0, rows, PANEL_TOKENS):
+        reset_state(state + 4 * row * height, height)
+
+    for first_key in range(begin, end, BLOCK_KEYS):
+        count = min(BLOCK_KEYS, end - first_key)
+        # MLA's latents lie one after another, so the first panel's tiles can prefetch those that come next.
+        ahead = keys.tensor % BF16_FLAG + element_bytes * (keys.start + (first_key + BLOCK_KEYS) * keys.token_stride)
+        are_adjacent = keys.token_stride == keys.dim
+        prefetch_stride = element_bytes * UNROLL * TILE_ROWS // PREFETCHES_PER_ROUND if are_adjacent else 0
+
+        # The scores are `keys @ queries`.
+        clear_floats(scores, round_up(rows, PANEL_TOKENS) * BLOCK_KEYS)
+        for left in range(0, keys.dim, BLOCK_CHANNELS):
+            depth = round_up(load_block(keys, first_key, count, left, block), UNROLL)
+            for row in range(0, rows, PANEL_TOKENS):
                 for key in range(0, count, TILE_ROWS):
-                    panel, tile = queries + 4 * (row * padded + left * PANEL), scores + 4 * (row * KEYS + key * PANEL)
-                    step = pace if row == 0 else 0
-                    tiles.multiply_tile(rows - row, block + 4 * key * PITCH, panel, depth, tile, ahead, step, 0)
-                    ahead += step * tiles.FETCHES * depth // tiles.UNROLL
-        for row in range(0, rows, PANEL):
-            panel, totals = scores + 4 * row * KEYS, sums + 4 * row * height
-            softmax.weigh(panel, first, count, bounds + 8 * row, real, totals, height, block)
-        for left in range(0, values.dim, CHANNELS):
-            width, depth = load(values, first, count, left, block), round_up(count, tiles.UNROLL)
-            for row in range(0, rows, PANEL):
+                    panel = queries + 4 * (row * padded_dim + left * PANEL_TOKENS)
+                    tile = scores + 4 * (row * BLOCK_KEYS + key * PANEL_TOKENS)
+                    stride = prefetch_stride if row == 0 else 0
+                    multiply_tile(rows - row, block + 4 * key * BLOCK_PITCH, panel, depth, tile, ahead, stride, 0)
+                    ahead += stride * PREFETCHES_PER_ROUND * depth // UNROLL
+
+        for row in range(0, rows, PANEL_TOKENS):
+            panel = scores + 4 * row * BLOCK_KEYS
+            panel_state = state + 4 * row * height
+            scores_to_weights(panel, first_key, count, bounds + 8 * row, key_mask, panel_state, height, block)
+
+        # The state gains `valuesᵀ @ weights`.
+        for left in range(0, values.dim, BLOCK_CHANNELS):
+            width = load_block(values, first_key, count, left, block)
+            depth = round_up(count, UNROLL)
+            for row in range(0, rows, PANEL_TOKENS):
                 for channel in range(0, width, TILE_ROWS):
-                    panel, tile = scores + 4 * row * KEYS, sums + 4 * (row * height + (left + channel) * PANEL)
-                    tiles.multiply_transposed_tile(rows - row, block + 4 * channel, panel, depth, tile, block, 0, 0)
+                    panel = scores + 4 * row * BLOCK_KEYS
+                    tile = state + 4 * (row * height + (left + channel) * PANEL_TOKENS)
+                    multiply_transposed_tile(rows - row, block + 4 * channel, panel, depth, tile, block, 0, 0)
 
 
 @helper
-def finish(task: Task, sums: int, dim: int, out: int, line: int) -> None:
-    height = sums_height(dim)
+def write_output(task: Task, state: int, value_dim: int, out: int, scratch: int) -> None:
+    """Divide each row's weighted values by the sum of its weights."""
+    height = state_height(value_dim)
     for row in range(task.rows):
-        column = floats(sums + 4 * (row // PANEL * PANEL * height + row % PANEL))
-        factor = math.ONE / column[(height - softmax.MASS) * PANEL]
-        for i in range(dim):
-            floats(line)[i] = factor * column[i * PANEL]
-        runtime.write(line, dim, out, head_of(task, row) * dim)
+        lane = as_f32(state + 4 * (row // PANEL_TOKENS * PANEL_TOKENS * height + row % PANEL_TOKENS))
+        inverse_sum = ONE / lane[(height - WEIGHT_SUM_LINE) * PANEL_TOKENS]
+        for i in range(value_dim):
+            as_f32(scratch)[i] = inverse_sum * lane[i * PANEL_TOKENS]
+        write_floats(scratch, value_dim, out, flat_index(task, row) * value_dim)

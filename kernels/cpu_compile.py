@@ -1,45 +1,50 @@
-"""Compiling workers, and keeping their machine code by the source that it came from.
+"""Compiling workers, and keeping their machine code on disk under a hash of the source that it came from.
 
-Numba's own cache is tied to a file's path, and transformers copies remote code for each folder and revision.
+Numba's own cache is tied to a file's path, and transformers copies remote code for each folder and revision, so every
+copy would compile again. Here all copies of one source share a folder, which holds a gzipped file for each worker:
+a line with the name of its symbol, and then an object file.
 """
 
 import contextlib
 import functools
 import gzip
 import hashlib
-import tempfile
 import uuid
 import zlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from huggingface_hub import constants
 
-from . import cpu_runtime as runtime
-from . import cpu_vectors as vectors
+from .cpu_runtime import COMPILE_OPTIONS, INT, VOID
+from .cpu_vectors import TARGET
+from .numba_internals import CFunc, linking, object_file_of
 
+# The `try` keeps transformers from demanding Numba, which is optional.
 try:
     import llvmlite.binding as llvm
-except ImportError:  # see cpu_vectors.py
+    import numba
+except ImportError:
     raise
 
 
-def source_of_kernels() -> bytes:
-    """Read all the CPU kernels, without the spaces and comments that a published copy adds, so that all agree."""
-    paths = sorted(path for path in Path(__file__).parent.glob("*.py") if not path.name.startswith("triton_"))
-    lines = (line for path in paths for line in path.read_bytes().splitlines())
-    return b"\n".join(line.replace(b". ", b".") for line in lines if line and not line.startswith(b"#"))
+def source_digest(folder: Path) -> str:
+    """Hash what the machine code depends on: the CPU kernels in a folder, the compiler, and the CPU.
+
+    A published copy adds a space to each relative import, and comments at the end. Both are left out of the hash, so
+    that such a copy agrees with its source.
+    """
+    lines = []
+    for path in sorted(folder.glob("*.py")):
+        if not path.name.startswith("triton_"):
+            lines += path.read_bytes().splitlines()
+    source = b"\n".join(line.replace(b". ", b".") for line in lines if line and not line.startswith(b"#"))
+    compiler = (numba.__version__, int(numba.config.OPT), llvm.llvm_version_info, TARGET)
+    return hashlib.sha256(source + repr(compiler).encode()).hexdigest()[:20]
 
 
-TOOLS = (
-    runtime.numba.__version__,
-    int(runtime.numba.config.OPT),
-    llvm.llvm_version_info,
-    vectors.CONTEXT.codegen().magic_tuple(),
-)
-DIGEST = hashlib.sha256(source_of_kernels() + repr(TOOLS).encode()).hexdigest()[:20]
-engines: list[Any] = []  # they own the memory that the code runs in
+DIGEST = source_digest(Path(__file__).parent)
+engines: list[llvm.ExecutionEngine] = []  # They own the memory that the loaded code runs in.
 
 
 def cache_folder() -> Path:
@@ -47,56 +52,42 @@ def cache_folder() -> Path:
     return Path(constants.HF_ASSETS_CACHE, "kimi-k3", DIGEST)
 
 
-def enable_caching(dispatcher: Any) -> None:
-    """Turn on Numba's own cache for a function, in our folder.
-
-    Numba would write into the installed package, by default or if that folder is read-only. pip leaves such files
-    behind, and their folder then hides a later editable install.
-    """
-    with contextlib.suppress(OSError, RuntimeError):  # With a read-only home, each process compiles.
-        folder = cache_folder()
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-        users_setting = runtime.numba.config.CACHE_DIR
-        runtime.numba.config.CACHE_DIR = str(folder)
-        try:
-            dispatcher.enable_caching()
-        finally:
-            runtime.numba.config.CACHE_DIR = users_setting
-
-
-def compiled(function: Callable[..., None]) -> Any:
-    signature = runtime.VOID(*[runtime.INT] * function.__code__.co_argcount)
-    return runtime.numba.cfunc(signature, **runtime.OPTIONS)(function)
+def compile_worker(function: Callable[..., None]) -> CFunc:
+    """Compile a worker as a C function whose parameters are all 64-bit integers."""
+    signature = VOID(*[INT] * function.__code__.co_argcount)
+    return numba.cfunc(signature, **COMPILE_OPTIONS)(function)
 
 
 def machine_code(function: Callable[..., None]) -> bytes:
-    """A line with the symbol's name, and then an object file."""
-    module = function.__module__.rpartition(".")[2]
-    path = cache_folder() / f"{module}.{function.__name__}.gz"
-    with contextlib.suppress(OSError, EOFError, zlib.error):  # gzip's checksum finds a damaged file
-        if code := gzip.decompress(path.read_bytes()):
+    """Return a worker's symbol and object file, from disk if they are there, and otherwise from the compiler."""
+    module_name = function.__module__.rpartition(".")[2]
+    path = cache_folder() / f"{module_name}.{function.__name__}.gz"
+    with contextlib.suppress(OSError, EOFError, zlib.error):  # gzip's checksum finds a damaged file.
+        code = gzip.decompress(path.read_bytes())
+        if code:
             return code
-    worker = compiled(function)
-    _, _, (object_file, _) = worker._library.serialize_using_object_code()
-    code = f"{worker.native_name}\n".encode() + object_file
-    with contextlib.suppress(OSError):  # with a read-only home, each process compiles
+
+    compiled = compile_worker(function)
+    code = f"{compiled.native_name}\n".encode() + object_file_of(compiled)
+    with contextlib.suppress(OSError):  # With a read-only home, each process compiles.
         path.parent.mkdir(parents=True, exist_ok=True)
-        (partial := path.with_name(uuid.uuid4().hex)).write_bytes(gzip.compress(code))
-        partial.replace(path)
+        temporary = path.with_name(uuid.uuid4().hex)
+        temporary.write_bytes(gzip.compress(code))
+        temporary.replace(path)
     return code
 
 
 @functools.cache
 def address_of(function: Callable[..., None]) -> int:
-    """Each worker has an engine of its own, since another version's symbols may have the same names."""
-    name, _, object_file = machine_code(function).partition(b"\n")
-    with runtime.numba.core.compiler_lock.global_compiler_lock:
-        vectors.CONTEXT.refresh()  # declares the symbols of Numba's runtime
-        machine = llvm.Target.from_triple(vectors.TRIPLE).create_target_machine(jit=True)
-        engines.append(engine := llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine))
+    """Load a worker's machine code into this process, and return the address of its entry point."""
+    symbol, _, object_file = machine_code(function).partition(b"\n")
+    with linking():
+        # Each worker has an engine of its own, since another version's symbols may have the same names.
+        machine = llvm.Target.from_triple(TARGET.triple).create_target_machine(jit=True)
+        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+        engines.append(engine)
         engine.add_object_file(llvm.ObjectFileRef.from_data(object_file))
         engine.finalize_object()
-        address = engine.get_function_address(name.decode())
+        address = engine.get_function_address(symbol.decode())
     assert address
     return address

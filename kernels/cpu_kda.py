@@ -1,85 +1,138 @@
-"""KDA's convolution, gates and recurrence. They write the next history and state over the ones that they are given."""
+"""KDA's convolution, gates and recurrence. They write the next history and state over the ones that they are given.
 
-from typing import Any
+All three go token by token, which on a CPU is faster than the recurrence in chunks. Threads share the channels or the
+heads. Inputs are contiguous `[batch, tokens, channels]` or `[batch, tokens, heads, head_dim]`. `token_mask` and
+`starts` are `[batch, tokens]` bytes, or the address 0 if they are absent.
 
+A head's state is `[keys, values]`. Its columns are independent, so it is updated in strips that fit the L1 cache.
+"""
+
+import numpy as np
 import torch
 from torch import Tensor
 
-from . import cpu_launch as launch
-from . import cpu_math as math
-from . import cpu_runtime as runtime
-from . import cpu_vectors as vectors
+from .cpu_launch import Worker, empty, expect_shape, parts_for
+from .cpu_math import ONE, ZERO, exp_neg_abs, sigmoid, softplus
+from .cpu_runtime import (
+    VOID,
+    as_f32,
+    as_u8,
+    clear_floats,
+    float_from_bits,
+    helper,
+    part_range,
+    prefetch,
+    primitive,
+    read_floats,
+    write_floats,
+)
+from .cpu_vectors import CACHE_LINE, F32_VECTOR, LANES, REGISTER_BYTES, ZEROS, Emitter, Value
 
-floats, octets, read, write, expect = runtime.floats, runtime.octets, runtime.read, runtime.write, launch.expect
-Code = vectors.Code
-Value = vectors.Value
-FLOATS, WIDTH = vectors.FLOATS, vectors.WIDTH
-SPAN = 256  # channels that are convolved at a time
+MAX_SPAN = 256  # At most this many channels are convolved at a time.
 STRIP_REGISTERS = 4
-STRIP = STRIP_REGISTERS * vectors.LANES  # a state's columns are independent, and this many fit the first cache
+STRIP_COLUMNS = STRIP_REGISTERS * LANES
+PREFETCH_TOKENS = 2
 
 
 def overwritable(state: Tensor) -> Tensor:
-    """Autograd may still need one that it made."""
-    return (state.clone() if state.requires_grad else state).float().contiguous()
+    """Return a state as contiguous float32. One that autograd made is copied, since autograd may still need it."""
+    if state.requires_grad:
+        state = state.clone()
+    return state.float().contiguous()
 
 
-def marks(mask: Tensor | None, batch: int, tokens: int) -> Tensor | None:
+def mask_bytes(mask: Tensor | None, batch: int, tokens: int) -> Tensor | None:
     return None if mask is None else mask.bool().expand(batch, tokens).contiguous()
 
 
+# The convolution
+
+
 def short_conv(
-    x: Tensor, weight: Tensor, history: Tensor, real: Tensor | None, starts: Tensor | None
+    x: Tensor, weight: Tensor, history: Tensor, token_mask: Tensor | None, starts: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    (batch, tokens, channels), taps = x.shape, weight.shape[-1]
-    expect(weight, channels, 1, taps)
-    expect(history, batch, taps - 1, channels)
-    history, out = overwritable(history), launch.empty(x.shape, torch.float32)
-    inputs = (x.contiguous(), weight.float().contiguous(), marks(real, batch, tokens), marks(starts, batch, tokens))
-    span = SPAN if batch * channels > 4 * SPAN or tokens == 1 else SPAN // 4  # so that every thread has some
-    sizes = (batch, tokens, channels, taps, span)
-    convolve(launch.parts_for(taps * x.numel()), 2 * taps * SPAN, *inputs, history, out, *sizes)
+    """Return the output `[batch, tokens, channels]` and the next history `[batch, taps - 1, channels]`."""
+    batch, tokens, channels = x.shape
+    taps = weight.shape[-1]
+    expect_shape(weight, channels, 1, taps)
+    expect_shape(history, batch, taps - 1, channels)
+    history = overwritable(history)
+    out = empty(x.shape, torch.float32)
+    token_mask = mask_bytes(token_mask, batch, tokens)
+    starts = mask_bytes(starts, batch, tokens)
+    # With few channels, shorter spans give every thread some.
+    span = MAX_SPAN if batch * channels > 4 * MAX_SPAN or tokens == 1 else MAX_SPAN // 4
+    tensors = (x.contiguous(), weight.float().contiguous(), token_mask, starts, history, out)
+    short_conv_worker(parts_for(taps * x.numel()), 2 * taps * MAX_SPAN, *tensors, batch, tokens, channels, taps, span)
     return out, history
 
 
-@launch.Worker
-def convolve(
-    part: int, parts: int, ring: int, x: int, weight: int, real: int, starts: int, history: int, out: int, batch: int,
-    tokens: int, channels: int, taps: int, span: int,
-) -> None:  # fmt: skip
-    """`ring` holds the last `taps` inputs of a span of channels, and then their weights."""
-    weights, stored, spans = floats(ring + 4 * taps * SPAN), floats(weight), (channels + span - 1) // span
-    for task in runtime.share(part, parts, batch * spans):
-        row, left = task // spans, task % spans * span
-        count, newest = min(span, channels - left), taps - 1
+@helper
+def next_slot(slot: int, num_slots: int) -> int:
+    return 0 if slot + 1 == num_slots else slot + 1
+
+
+@Worker
+def short_conv_worker(
+    part: int,
+    num_parts: int,
+    scratch: int,
+    x: int,
+    weight: int,
+    token_mask: int,
+    starts: int,
+    history: int,
+    out: int,
+    batch: int,
+    tokens: int,
+    channels: int,
+    taps: int,
+    span: int,
+) -> None:
+    """A task is `span` channels of one sequence.
+
+    `scratch` holds a ring `[taps, MAX_SPAN]` of their last inputs, and then their weights in the same shape.
+    """
+    ring = scratch
+    span_weights = as_f32(scratch + 4 * taps * MAX_SPAN)
+    all_weights = as_f32(weight)
+    num_spans = (channels + span - 1) // span
+    for task in part_range(part, num_parts, batch * num_spans):
+        batch_index = task // num_spans
+        left = task % num_spans * span
+        count = min(span, channels - left)
+        newest = taps - 1
         for tap in range(taps):
             for i in range(count):
-                weights[tap * SPAN + i] = stored[(left + i) * taps + tap]
+                span_weights[tap * MAX_SPAN + i] = all_weights[(left + i) * taps + tap]
         for tap in range(taps - 1):
-            read(history, (row * (taps - 1) + tap) * channels + left, count, ring + 4 * SPAN * (tap + 1))
-        for token in range(row * tokens, (row + 1) * tokens):
-            totals = floats(out + 4 * (token * channels + left))
-            runtime.clear(out + 4 * (token * channels + left), count)
-            if starts and octets(starts)[token]:
-                runtime.clear(ring, taps * SPAN)
-            if not real or octets(real)[token]:
-                slot = newest = following(newest, taps)
-                read(x, token * channels + left, count, ring + 4 * SPAN * newest)
-                for tap in range(taps):
-                    slot = following(slot, taps)
-                    inputs = floats(ring + 4 * SPAN * slot)
+            history_start = (batch_index * (taps - 1) + tap) * channels + left
+            read_floats(history, history_start, count, ring + 4 * MAX_SPAN * (tap + 1))
+
+        for token in range(batch_index * tokens, (batch_index + 1) * tokens):
+            start = token * channels + left
+            totals = as_f32(out + 4 * start)
+            clear_floats(out + 4 * start, count)
+            if starts and as_u8(starts)[token]:
+                clear_floats(ring, taps * MAX_SPAN)
+            if not token_mask or as_u8(token_mask)[token]:
+                newest = next_slot(newest, taps)
+                read_floats(x, start, count, ring + 4 * MAX_SPAN * newest)
+                slot = newest
+                for tap in range(taps):  # The slot after the newest is the oldest.
+                    slot = next_slot(slot, taps)
+                    inputs = as_f32(ring + 4 * MAX_SPAN * slot)
                     for i in range(count):
-                        totals[i] += weights[tap * SPAN + i] * inputs[i]
+                        totals[i] += span_weights[tap * MAX_SPAN + i] * inputs[i]
                 for i in range(count):
-                    totals[i] *= math.sigmoid(totals[i])
-        for tap in range(taps - 1):
+                    totals[i] *= sigmoid(totals[i])
+
+        for tap in range(taps - 1):  # The history is all but the oldest slot.
             slot = (newest + 2 + tap) % taps
-            write(ring + 4 * SPAN * slot, count, history, (row * (taps - 1) + tap) * channels + left)
+            write_floats(ring + 4 * MAX_SPAN * slot, count, history, (batch_index * (taps - 1) + tap) * channels + left)
 
 
-@runtime.helper
-def following(slot: int, slots: int) -> int:
-    return 0 if slot + 1 == slots else slot + 1
+# The gates
 
 
 def delta_gates(
@@ -87,119 +140,223 @@ def delta_gates(
     b: Tensor,
     dt_bias: Tensor,
     A_log: Tensor,
-    bound: float | None,
-    real: Tensor | None,
+    lower_bound: float | None,
+    token_mask: Tensor | None,
     starts: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
+    """Return the decay `[batch, tokens, heads, head_dim]` and the step size beta `[batch, tokens, heads]`."""
     batch, tokens, heads = b.shape
-    dim = z.shape[-1] // heads
-    expect(z, batch, tokens, heads * dim)
-    expect(dt_bias, heads * dim)
-    expect(A_log, heads)
-    decay, beta = launch.empty((*b.shape, dim), torch.float32), launch.empty(b.shape, torch.float32)
-    inputs = (z.contiguous(), b.contiguous(), dt_bias.float().contiguous(), A_log.float().contiguous())
-    options = (marks(real, batch, tokens), marks(starts, batch, tokens), bound is not None, float(bound or 0))
-    open_gates(launch.parts_for(4 * z.numel()), heads, *inputs, *options, decay, beta, batch * tokens, heads, dim)
+    head_dim = z.shape[-1] // heads
+    expect_shape(z, batch, tokens, heads * head_dim)
+    expect_shape(dt_bias, heads * head_dim)
+    expect_shape(A_log, heads)
+    decay = empty((batch, tokens, heads, head_dim), torch.float32)
+    beta = empty(b.shape, torch.float32)
+    delta_gates_worker(
+        parts_for(4 * z.numel()),
+        heads,
+        z.contiguous(),
+        b.contiguous(),
+        dt_bias.float().contiguous(),
+        A_log.float().contiguous(),
+        mask_bytes(token_mask, batch, tokens),
+        mask_bytes(starts, batch, tokens),
+        lower_bound is not None,
+        float(lower_bound or 0),
+        decay,
+        beta,
+        batch * tokens,
+        heads,
+        head_dim,
+    )
     return decay, beta
 
 
-@launch.Worker
-def open_gates(
-    part: int, parts: int, rates: int, z: int, b: int, dt_bias: int, A_log: int, real: int, starts: int, bounded: int,
-    bound: int, decay: int, beta: int, tokens: int, heads: int, dim: int,
-) -> None:  # fmt: skip
+@Worker
+def delta_gates_worker(
+    part: int,
+    num_parts: int,
+    scratch: int,
+    z: int,
+    b: int,
+    dt_bias: int,
+    A_log: int,
+    token_mask: int,
+    starts: int,
+    has_lower_bound: int,
+    lower_bound_bits: int,
+    decay: int,
+    beta: int,
+    tokens: int,
+    heads: int,
+    head_dim: int,
+) -> None:
+    """A task is one head of one token. `scratch` holds each head's rate of decay."""
+    rates = as_f32(scratch)
     for head in range(heads):
-        floats(rates)[head] = math.np.exp(floats(A_log)[head])
-    for task in runtime.share(part, parts, tokens * heads):
+        rates[head] = np.exp(as_f32(A_log)[head])
+    for task in part_range(part, num_parts, tokens * heads):
         token, head = divmod(task, heads)
-        values, bias, rate = floats(decay + 4 * task * dim), floats(dt_bias + 4 * head * dim), floats(rates)[head]
-        is_padding, is_start = real != 0 and octets(real)[token] == 0, starts != 0 and octets(starts)[token] != 0
-        read(b, task, 1, beta + 4 * task)
-        floats(beta)[task] = math.ZERO if is_padding else math.sigmoid(floats(beta)[task])
-        read(z, task * dim, dim, decay + 4 * task * dim)
-        if is_padding or is_start:
-            for i in range(dim):
-                values[i] = math.ZERO if is_start else math.ONE
-        elif bounded:
-            for i in range(dim):
-                values[i] = math.falling(runtime.from_bits(bound) * math.sigmoid(rate * (values[i] + bias[i])))
+        values = as_f32(decay + 4 * task * head_dim)
+        bias = as_f32(dt_bias + 4 * head * head_dim)
+        rate = rates[head]
+        is_padding = token_mask != 0 and as_u8(token_mask)[token] == 0
+        is_start = starts != 0 and as_u8(starts)[token] != 0
+
+        read_floats(b, task, 1, beta + 4 * task)
+        as_f32(beta)[task] = ZERO if is_padding else sigmoid(as_f32(beta)[task])
+
+        read_floats(z, task * head_dim, head_dim, decay + 4 * task * head_dim)
+        if is_padding or is_start:  # A start forgets the whole state, and padding keeps all of it.
+            for i in range(head_dim):
+                values[i] = ZERO if is_start else ONE
+        elif has_lower_bound:
+            for i in range(head_dim):
+                values[i] = exp_neg_abs(float_from_bits(lower_bound_bits) * sigmoid(rate * (values[i] + bias[i])))
         else:
-            for i in range(dim):
-                values[i] = math.falling(rate * math.softplus(values[i] + bias[i]))
+            for i in range(head_dim):
+                values[i] = exp_neg_abs(rate * softplus(values[i] + bias[i]))
+
+
+# The recurrence
 
 
 def delta_rule(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-    batch, tokens, heads, dim = q.shape
+    """Return the output, in the shape of `q`, and the next state `[batch, heads, head_dim, head_dim]`."""
+    batch, tokens, heads, head_dim = q.shape
     for tensor in k, v, decay:
-        expect(tensor, *q.shape)
-    expect(beta, batch, tokens, heads)
-    expect(state, batch, heads, dim, dim)
+        expect_shape(tensor, *q.shape)
+    expect_shape(beta, batch, tokens, heads)
+    expect_shape(state, batch, heads, head_dim, head_dim)
     inputs = [x.float().contiguous() for x in (q, k, v, decay, beta)]
-    out, state = launch.empty(q.shape, torch.float32), overwritable(state)
-    parts = min(batch * heads, launch.parts_for(q.numel() * dim, per_thread=4))
-    recur(parts, (dim + 2) * STRIP + dim, *inputs, state, out, batch, tokens, heads, dim)
+    out = empty(q.shape, torch.float32)
+    state = overwritable(state)
+    num_parts = min(batch * heads, parts_for(q.numel() * head_dim, per_thread=4))
+    scratch_floats = (head_dim + 2) * STRIP_COLUMNS + head_dim
+    delta_rule_worker(num_parts, scratch_floats, *inputs, state, out, batch, tokens, heads, head_dim)
     return out, state
 
 
-@runtime.primitive(runtime.VOID)
+@primitive(VOID)
 def advance_strip(
-    code: Code, strip: Any, pitch: Any, dim: Any, q: Any, k: Any, decay: Any, faded_k: Any, beta: Any, v: Any, out: Any
+    emit: Emitter,
+    strip: Value,
+    pitch: Value,
+    head_dim: Value,
+    q: Value,
+    k: Value,
+    decay: Value,
+    decayed_k: Value,
+    beta: Value,
+    v: Value,
+    out: Value,
 ) -> None:
-    """One token on `strip[dim, STRIP]`. `faded_k` is `k * decay`, which reads the state as if it had decayed."""
-    builder, registers, zeros = code.builder, range(STRIP_REGISTERS), [FLOATS(None)] * STRIP_REGISTERS
+    """Take `strip [head_dim, STRIP_COLUMNS]`, whose rows lie `pitch` floats apart, past one token.
 
-    def of_key(vector: Value, key: Value) -> Value:
-        return code.splat(code.at(code.pointer(vector), key, 4))
+    The first pass reads what the state predicts for the key. It uses `decayed_k`, which is `k * decay`, to read the
+    state as if it had decayed. The second pass decays the state, corrects it, and reads the output.
+    """
+    builder = emit.builder
+    offsets = range(0, STRIP_REGISTERS * REGISTER_BYTES, REGISTER_BYTES)
+    zeros = [ZEROS] * STRIP_REGISTERS
 
-    def recall(key: Value, sums: list[Value]) -> list[Value]:
-        row, factor = code.at(code.pointer(strip), builder.mul(key, pitch), 4), of_key(faded_k, key)
-        return [code.fma(code.load(FLOATS, row, WIDTH * i), factor, sums[i]) for i in registers]
+    def row_pointer(key: Value) -> Value:
+        return emit.at(emit.pointer(strip), builder.mul(key, pitch), 4)
 
-    recalled, step = code.fold(dim, zeros, recall), code.splat(code.pointer(beta))
-    values = (code.load(FLOATS, code.pointer(v), WIDTH * i) for i in registers)
-    errors = [builder.fmul(builder.fsub(value, old), step) for value, old in zip(values, recalled, strict=True)]
+    def element(vector: Value, key: Value) -> Value:
+        return emit.broadcast(emit.at(emit.pointer(vector), key, 4))
+
+    def predict(key: Value, sums: list[Value]) -> list[Value]:
+        row = row_pointer(key)
+        factor = element(decayed_k, key)
+        return [
+            emit.fma(emit.load(F32_VECTOR, row, offset), factor, total)
+            for offset, total in zip(offsets, sums, strict=True)
+        ]
+
+    predictions = emit.loop(head_dim, zeros, predict)
+    step_size = emit.broadcast(emit.pointer(beta))
+    corrections = []
+    for offset, prediction in zip(offsets, predictions, strict=True):
+        error = builder.fsub(emit.load(F32_VECTOR, emit.pointer(v), offset), prediction)
+        corrections.append(builder.fmul(error, step_size))
 
     def update(key: Value, sums: list[Value]) -> list[Value]:
-        row, results = code.at(code.pointer(strip), builder.mul(key, pitch), 4), []
-        kept, written, query = of_key(decay, key), of_key(k, key), of_key(q, key)
-        for i in registers:
-            new = code.fma(errors[i], written, builder.fmul(code.load(FLOATS, row, WIDTH * i), kept))
-            code.store(new, row, WIDTH * i)
-            results.append(code.fma(new, query, sums[i]))
+        row = row_pointer(key)
+        row_decay = element(decay, key)
+        row_k = element(k, key)
+        row_q = element(q, key)
+        results = []
+        for offset, correction, total in zip(offsets, corrections, sums, strict=True):
+            decayed = builder.fmul(emit.load(F32_VECTOR, row, offset), row_decay)
+            updated = emit.fma(correction, row_k, decayed)
+            emit.store(updated, row, offset)
+            results.append(emit.fma(updated, row_q, total))
         return results
 
-    for i, output in enumerate(code.fold(dim, zeros, update)):
-        code.store(output, code.pointer(out), WIDTH * i)
+    for offset, output in zip(offsets, emit.loop(head_dim, zeros, update), strict=True):
+        emit.store(output, emit.pointer(out), offset)
 
 
-@launch.Worker
-def recur(
-    part: int, parts: int, room: int, q: int, k: int, v: int, decay: int, beta: int, states: int, out: int, batch: int,
-    tokens: int, heads: int, dim: int,
-) -> None:  # fmt: skip
-    """Token by token, which on a CPU is faster than chunks."""
-    values, output = room + 4 * dim * STRIP, room + 4 * (dim + 1) * STRIP
-    faded_k = output + 4 * STRIP
-    for task in runtime.share(part, parts, batch * heads):
-        for left in range(0, dim, STRIP):
-            state, width = states + 4 * (task * dim * dim + left), min(STRIP, dim - left)
-            in_place = tokens == 1 and width == STRIP  # else the rows' distance would crowd a few cache sets
-            if width < STRIP:
-                runtime.clear(room, (dim + 1) * STRIP)
-            for key in range(0 if in_place else dim):
-                read(state, key * dim, width, room + 4 * key * STRIP)
+@Worker
+def delta_rule_worker(
+    part: int,
+    num_parts: int,
+    scratch: int,
+    q: int,
+    k: int,
+    v: int,
+    decay: int,
+    beta: int,
+    states: int,
+    out: int,
+    batch: int,
+    tokens: int,
+    heads: int,
+    head_dim: int,
+) -> None:
+    """A task is one head of one sequence.
+
+    `scratch` holds a copy of the strip, then the strip's columns of a token's `v` and output, and then `k * decay`.
+    """
+    strip_v = scratch + 4 * head_dim * STRIP_COLUMNS
+    strip_out = scratch + 4 * (head_dim + 1) * STRIP_COLUMNS
+    decayed_k = strip_out + 4 * STRIP_COLUMNS
+    for task in part_range(part, num_parts, batch * heads):
+        for left in range(0, head_dim, STRIP_COLUMNS):
+            state = states + 4 * (task * head_dim * head_dim + left)
+            width = min(STRIP_COLUMNS, head_dim - left)
+            # Several tokens work on a copy, since the distance between the state's rows would crowd a few cache sets.
+            in_place = tokens == 1 and width == STRIP_COLUMNS
+            if width < STRIP_COLUMNS:
+                clear_floats(scratch, (head_dim + 1) * STRIP_COLUMNS)
+            for key in range(0 if in_place else head_dim):
+                read_floats(state, key * head_dim, width, scratch + 4 * key * STRIP_COLUMNS)
+
             for token in range(tokens):
-                head = (task // heads * tokens + token) * heads + task % heads
-                at, soon = 4 * head * dim, 4 * (head + 2 * heads) * dim
-                for offset in range(0, 4 * dim, 64):
-                    runtime.prefetch(q + soon + offset)
-                    runtime.prefetch(k + soon + offset)
-                    runtime.prefetch(decay + soon + offset)
-                for i in range(dim):
-                    floats(faded_k)[i] = floats(k + at)[i] * floats(decay + at)[i]
-                read(v + at, left, width, values)
-                strip, pitch = (state, dim) if in_place else (room, STRIP)
-                advance_strip(strip, pitch, dim, q + at, k + at, decay + at, faded_k, beta + 4 * head, values, output)
-                write(output, width, out + at, left)
-            for key in range(0 if in_place else dim):
-                write(room + 4 * key * STRIP, width, state, key * dim)
+                index = (task // heads * tokens + token) * heads + task % heads  # It is into `[batch, tokens, heads]`.
+                offset = 4 * index * head_dim
+                later_offset = 4 * (index + PREFETCH_TOKENS * heads) * head_dim
+                for line in range(0, 4 * head_dim, CACHE_LINE):
+                    prefetch(q + later_offset + line)
+                    prefetch(k + later_offset + line)
+                    prefetch(decay + later_offset + line)
+                for i in range(head_dim):
+                    as_f32(decayed_k)[i] = as_f32(k + offset)[i] * as_f32(decay + offset)[i]
+                read_floats(v + offset, left, width, strip_v)
+                advance_strip(
+                    state if in_place else scratch,
+                    head_dim if in_place else STRIP_COLUMNS,
+                    head_dim,
+                    q + offset,
+                    k + offset,
+                    decay + offset,
+                    decayed_k,
+                    beta + 4 * index,
+                    strip_v,
+                    strip_out,
+                )
+                write_floats(strip_out, width, out + offset, left)
+
+            for key in range(0 if in_place else head_dim):
+                write_floats(scratch + 4 * key * STRIP_COLUMNS, width, state, key * head_dim)

@@ -1,230 +1,321 @@
 """Products of activations with float or packed matrices, which are read where they lie and summed in float32.
 
-A job is one matrix and up to JOB_TOKENS rows of activations. The worker has three stages: it lists the jobs, lays out
-their activations for the inner loops, and multiplies.
+A job is one matrix with up to MAX_JOB_TOKENS tokens. The worker has three stages: it lists the jobs, packs their
+activations for the inner loops, and multiplies. The stages share scratch memory, which holds the table of jobs and then
+each job's packed activations:
+
+    few tokens    `[steps, tokens, step_words]`
+    many tokens   `[panels, words, PANEL_TOKENS]`
+
+Each thread's own scratch memory holds the sums of a block of rows, a block of decoded weights, and any padded rows.
 """
 
-from array import array
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from . import cpu_blocks as blocks
-from . import cpu_formats as formats
-from . import cpu_launch as launch
-from . import cpu_runtime as runtime
-from . import cpu_tiles as tiles
+from .cpu_blocks import (
+    MAX_FEW_TOKENS,
+    Rows,
+    block_height,
+    multiply_few_tokens,
+    multiply_many_tokens,
+    pad_rows,
+    padding_floats,
+    select_rows,
+)
+from .cpu_dots import MAX_DOT_ROWS
+from .cpu_formats import BF16_FORMAT_IDS, FORMATS, STEP, STEP_WORDS
+from .cpu_launch import Worker, checked_indices, empty, expect_shape, parts_for, shared_scratch, thread_count
+from .cpu_layout import arrange_steps, transpose
+from .cpu_matrices import (
+    CODES,
+    ENTRY_BYTES,
+    SCALES,
+    Matrices,
+    Weight,
+    WeightBank,
+    contiguous_weight,
+    describe_bank,
+    describe_weight,
+    suits_amx,
+)
+from .cpu_runtime import as_i64, clear_floats, helper, read_floats, round_up, write_floats
+from .cpu_tiles import BLOCK_DEPTH, BLOCK_PITCH, BLOCK_ROWS, PANEL_TOKENS
+from .cpu_vectors import LANES
 
-LANES, STEP, PANEL, BLOCK_ROWS, FEW_TOKENS = tiles.LANES, tiles.STEP, tiles.PANEL, tiles.BLOCK_ROWS, blocks.FEW_TOKENS
-integers, helper, round_up = runtime.integers, runtime.helper, runtime.round_up
-
-JOB_TOKENS = 256
-UNIT_ROWS = 12  # threads share a matrix in multiples of this
-READ_COST = 3  # of a weight, in multiplications
+MAX_JOB_TOKENS = 256
+UNIT_ROWS = 12  # Threads share a matrix in multiples of this many rows.
+READ_COST = 3  # Reading a weight costs as much as this many multiplications.
 PARTS_PER_THREAD = 4
-# A job: its matrix, its first row of the output, their number, its first laid-out row, and the cost of those before.
-MATRIX, FIRST, TOKENS, SLOT, COST, JOB_FIELDS = range(6)
-SUMS_ROOM, BLOCK_ROOM = BLOCK_ROWS * JOB_TOKENS, BLOCK_ROWS * tiles.PITCH
-# torch's own bf16 product of many rows uses the matrix unit, which vector code cannot match.
-HAS_AMX, AMX_ROWS = "amx-bf16" in runtime.vectors.FEATURES, 32
+SUMS_FLOATS = BLOCK_ROWS * MAX_JOB_TOKENS
+BLOCK_FLOATS = BLOCK_ROWS * BLOCK_PITCH
+
+LIST_STAGE, PACK_STAGE = range(2)
+
+# These are the 64-bit fields of a job. The table ends with a job of no tokens.
+MATRIX = 0
+FIRST_TOKEN = 1  # This is its first row of the output.
+TOKENS = 2
+PACKED_TOKEN = 3  # The packed activations of the earlier jobs take as much space as this many tokens.
+EARLIER_COST = 4  # This is the cost of one weight, summed over the earlier jobs.
+JOB_BYTES = 8 * 5
 
 
-class Matrices(NamedTuple):
-    """Matrices of one format and shape. `addresses` has that of the codes and that of the scales for each."""
-
-    kind: int
-    rows: int
-    columns: int
-    addresses: array
-
-
-def describe(weight: Any) -> Matrices:
-    """A contiguous float tensor, or a `PackedMatrix`."""
-    rows, columns = weight.shape
-    if isinstance(weight, Tensor):
-        return Matrices(formats.KINDS[weight.dtype], rows, columns, array("q", (weight.data_ptr(), 0)))
-    return Matrices(formats.KINDS[weight.format.name], rows, columns, array("q", weight.addresses()))
-
-
-def dense(weight: Any) -> Any:
-    return weight.contiguous() if isinstance(weight, Tensor) else weight
-
-
-def describe_bank(bank: Any) -> Matrices:
-    return Matrices(formats.KINDS[bank.form], bank.shape[0], bank.shape[1], bank.addresses())
-
-
-def suits_amx(x: Tensor, weight: Any) -> bool:
-    many = HAS_AMX and x.numel() >= AMX_ROWS * x.shape[-1]
-    return many and isinstance(weight, Tensor) and x.dtype == weight.dtype == torch.bfloat16
-
-
-def linear(x: Tensor, weight: Any) -> Tensor:
+def linear(x: Tensor, weight: Weight) -> Tensor:
     if suits_amx(x, weight):
-        return torch.nn.functional.linear(x, weight)
-    weight = dense(weight)
-    return multiply(x, describe(weight), x.shape[:-1], x.dtype)
+        return torch.nn.functional.linear(x, weight)  # type: ignore[arg-type]
+    weight = contiguous_weight(weight)
+    return multiply(x, describe_weight(weight), x.shape[:-1], x.dtype)
 
 
 def float_linear(x: Tensor, weight: Tensor) -> Tensor:
     weight = weight.contiguous()
-    return multiply(x, describe(weight), x.shape[:-1], torch.float32)
+    return multiply(x, describe_weight(weight), x.shape[:-1], torch.float32)
 
 
-def grouped_linear(x: Tensor, bank: Any, ids: Tensor, sources: Tensor | None) -> Tensor:
+def grouped_linear(x: Tensor, bank: WeightBank, expert_ids: Tensor, token_ids: Tensor | None) -> Tensor:
     matrices = describe_bank(bank)
-    ids, sources = launch.indices(ids, len(bank)), None if sources is None else launch.indices(sources, len(x))
-    launch.expect(x, len(x), matrices.columns)
-    launch.expect(ids, len(x if sources is None else sources))
-    return multiply(x, matrices, ids.shape, x.dtype, ids, sources)
+    expert_ids = checked_indices(expert_ids, len(bank))
+    if token_ids is not None:
+        token_ids = checked_indices(token_ids, len(x))
+    expect_shape(x, len(x), matrices.columns)
+    expect_shape(expert_ids, len(x if token_ids is None else token_ids))
+    return multiply(x, matrices, expert_ids.shape, x.dtype, expert_ids, token_ids)
 
 
 def multiply(
     x: Tensor,
     matrices: Matrices,
-    shape: Sequence[int],
+    leading_shape: Sequence[int],
     dtype: torch.dtype,
-    ids: Tensor | None = None,
-    sources: Tensor | None = None,
+    expert_ids: Tensor | None = None,
+    token_ids: Tensor | None = None,
 ) -> Tensor:
-    """Output row `r` is `x[sources[r]]` times the matrix `ids[r]`. Without ids, the matrices take turns."""
-    kind, rows, columns, addresses = matrices
+    """Return `[*leading_shape, rows]`, whose row `r` is the matrix `expert_ids[r]` times `x[token_ids[r]]`.
+
+    Without `token_ids`, it is `x[r]`. Without `expert_ids`, the matrices take turns, as the heads of a token do.
+    """
+    format_id, rows, columns, addresses = matrices
     if x.shape[-1] != columns:
         raise ValueError(f"An input of the shape {list(x.shape)} does not fit a matrix of {columns} columns")
-    x, out = x.contiguous(), launch.empty((*shape, rows), dtype)
-    kind = formats.PAIRED_KINDS[kind] if x.dtype is torch.bfloat16 else kind
-    tokens, count, padded = out.numel() // rows, len(addresses) // 2, round_up(columns, STEP)
-    jobs = tokens if ids is not None else count + tokens // JOB_TOKENS
-    table = round_up(2 * JOB_FIELDS * (jobs + 1), 16)
-    common = launch.common(
-        table + padded // STEP * formats.FORMATS[kind].words * (tokens + min(jobs, tokens // (FEW_TOKENS + 1)) * PANEL)
+    x = x.contiguous()
+    out = empty((*leading_shape, rows), dtype)
+    if x.dtype is torch.bfloat16:
+        format_id = BF16_FORMAT_IDS[format_id]
+    tokens = out.numel() // rows
+    num_matrices = len(addresses) // 2
+
+    # Only the worker sees the ids, so these sizes are upper bounds. A job of many tokens fills up its last panel.
+    max_jobs = tokens if expert_ids is not None else num_matrices + tokens // MAX_JOB_TOKENS
+    table_floats = round_up(JOB_BYTES // 4 * (max_jobs + 1), 16)
+    max_packed_tokens = tokens + min(max_jobs, tokens // (MAX_FEW_TOKENS + 1)) * PANEL_TOKENS
+    token_words = round_up(columns, STEP) // STEP * FORMATS[format_id].step_words
+    shared = shared_scratch(table_floats + max_packed_tokens * token_words)
+
+    cost = rows * columns * (tokens + READ_COST * min(num_matrices, tokens))
+    num_parts = parts_for(cost // 8, PARTS_PER_THREAD)
+    tapers = num_parts > 2 * thread_count()
+    if not tapers:  # Each thread then takes one equal part.
+        num_parts = min(num_parts, thread_count())
+
+    product_worker(
+        (1, parts_for(tokens * columns), num_parts),
+        SUMS_FLOATS + BLOCK_FLOATS + padding_floats(BLOCK_ROWS, columns),
+        x,
+        out,
+        addresses,
+        expert_ids,
+        token_ids,
+        shared,
+        format_id,
+        rows,
+        columns,
+        tokens,
+        num_matrices,
+        4 * table_floats,
+        int(tapers),
     )
-    parts = launch.parts_for(rows * columns * (tokens + READ_COST * min(count, tokens)) // 8, PARTS_PER_THREAD)
-    tapers = parts > 2 * launch.thread_count()  # else each thread takes one equal part
-    stages = (1, launch.parts_for(tokens * columns), parts if tapers else min(parts, launch.thread_count()))
-    room = SUMS_ROOM + BLOCK_ROOM + blocks.padding_room(BLOCK_ROWS, columns)
-    sizes = (kind, rows, columns, tokens, count, 4 * table, int(tapers))
-    product(stages, room, x, out, addresses, ids, sources, common, *sizes)
     return out
 
 
 class Product(NamedTuple):
-    kind: int
+    """What the three stages know of one launch."""
+
+    format_id: int
     rows: int
     columns: int
-    jobs: int  # they end with one of no tokens
-    laid: int
-    spacing: int  # between a job's rows of the input and the output
+    jobs: int  # This is the address of the table.
+    packed_x: int
+    token_stride: int  # A job's tokens lie this many rows apart, in the input and the output.
 
 
-@launch.Worker
-def product(
-    part: int, parts: int, room: int, x: int, out: int, addresses: int, ids: int, sources: int, common: int, kind: int,
-    rows: int, columns: int, tokens: int, count: int, table_size: int, tapers: int, stage: int,
-) -> None:  # fmt: skip
-    work = Product(kind, rows, columns, common, common + table_size, 1 if ids else count)
-    if stage == 0:
-        list_jobs(work, ids, tokens)
-    elif stage == 1:
-        lay_out(work, part, parts, room, x, sources)
+@Worker
+def product_worker(
+    part: int,
+    num_parts: int,
+    scratch: int,
+    x: int,
+    out: int,
+    addresses: int,
+    expert_ids: int,
+    token_ids: int,
+    shared: int,
+    format_id: int,
+    rows: int,
+    columns: int,
+    tokens: int,
+    num_matrices: int,
+    table_bytes: int,
+    tapers: int,
+    stage: int,
+) -> None:
+    product = Product(format_id, rows, columns, shared, shared + table_bytes, 1 if expert_ids else num_matrices)
+    if stage == LIST_STAGE:
+        list_jobs(product, expert_ids, tokens)
+    elif stage == PACK_STAGE:
+        pack_activations(product, part, num_parts, scratch, x, token_ids)
     else:
-        multiply_share(work, part, parts, tapers, room, addresses, out)
+        multiply_part(product, part, num_parts, tapers, scratch, addresses, out)
 
 
 @helper
-def list_jobs(work: Product, ids: int, tokens: int) -> None:
-    record, first, slot, cost, each = work.jobs, 0, 0, 0, tokens // work.spacing
+def list_jobs(product: Product, expert_ids: int, tokens: int) -> None:
+    """Fill the table. A job takes a run of equal ids, or without ids some of the tokens whose turn one matrix has."""
+    record = product.jobs
+    listed = 0
+    packed_token = 0
+    cost = 0
+    tokens_per_matrix = tokens // product.token_stride
     while True:
-        job, count = integers(record), 0
-        if first < tokens and ids:
-            while count < min(JOB_TOKENS, tokens - first) and integers(ids)[first + count] == integers(ids)[first]:
+        job = as_i64(record)
+        count = 0
+        if listed < tokens and expert_ids:
+            ids = as_i64(expert_ids)
+            while count < min(MAX_JOB_TOKENS, tokens - listed) and ids[listed + count] == ids[listed]:
                 count += 1
-            job[MATRIX], job[FIRST] = integers(ids)[first], first
-        elif first < tokens:
-            count = min(JOB_TOKENS, each - first % each)
-            job[MATRIX], job[FIRST] = first // each, first // each + first % each * work.spacing
-        job[TOKENS], job[SLOT], job[COST] = count, slot, cost
+            job[MATRIX] = ids[listed]
+            job[FIRST_TOKEN] = listed
+        elif listed < tokens:
+            turn = listed % tokens_per_matrix
+            count = min(MAX_JOB_TOKENS, tokens_per_matrix - turn)
+            matrix = listed // tokens_per_matrix
+            job[MATRIX] = matrix
+            job[FIRST_TOKEN] = matrix + turn * product.token_stride
+        job[TOKENS] = count
+        job[PACKED_TOKEN] = packed_token
+        job[EARLIER_COST] = cost
         if count == 0:
             return
-        slot += count if count <= FEW_TOKENS else round_up(count, PANEL)
-        record, first, cost = record + 8 * JOB_FIELDS, first + count, cost + count + READ_COST
+        packed_token += count if count <= MAX_FEW_TOKENS else round_up(count, PANEL_TOKENS)
+        record += JOB_BYTES
+        listed += count
+        cost = cost + count + READ_COST
 
 
 @helper
-def lay_out(work: Product, part: int, parts: int, line: int, x: int, sources: int) -> None:
-    """As the format's loops read them: `[steps, tokens, words]` for few tokens, else panels `[words, PANEL]`."""
-    record, padded, turn = work.jobs, round_up(work.columns, STEP), 0
-    size = 4 * formats.STEP_WORDS[work.kind] // STEP  # bytes of a column
-    while integers(record)[TOKENS]:
-        job = integers(record)
-        record, tokens, few = record + 8 * JOB_FIELDS, job[TOKENS], job[TOKENS] <= FEW_TOKENS
-        for start in range(0, tokens, PANEL):
+def pack_activations(product: Product, part: int, num_parts: int, scratch: int, x: int, token_ids: int) -> None:
+    """Write each job's activations in the layout of its inner loop. The parts take turns, a panel's tokens each.
+
+    BLOCK_DEPTH columns of those tokens pass through `scratch [PANEL_TOKENS, BLOCK_PITCH]` at a time.
+    """
+    record = product.jobs
+    padded_columns = round_up(product.columns, STEP)
+    turn = 0
+    column_bytes = 4 * STEP_WORDS[product.format_id] // STEP
+    while as_i64(record)[TOKENS]:
+        job = as_i64(record)
+        record += JOB_BYTES
+        tokens = job[TOKENS]
+        is_few = tokens <= MAX_FEW_TOKENS
+        for start in range(0, tokens, PANEL_TOKENS):
             turn += 1
-            if turn % parts != part:
+            if turn % num_parts != part:
                 continue
-            present, target = min(PANEL, tokens - start), work.laid + size * (job[SLOT] + start) * padded
-            for column in range(0, padded, tiles.DEPTH):
-                width, taken = min(tiles.DEPTH, padded - column), min(tiles.DEPTH, work.columns - column)
-                for token in range(present):
-                    row, values = job[FIRST] + (start + token) * work.spacing, line + 4 * token * tiles.PITCH
-                    runtime.read(x, (integers(sources)[row] if sources else row) * work.columns + column, taken, values)
-                    runtime.clear(values + 4 * taken, width - taken)
-                    place = target + size * (column * tokens + token * STEP) if few else values
-                    tiles.arrange(work.kind, few, values, width // STEP, place, tokens if few else 1)
-                if not few:
-                    runtime.clear(line + 4 * present * tiles.PITCH, -present % LANES * tiles.PITCH)
-                    transpose(line, tiles.PITCH, present, width * size // 4, target + size * column * PANEL, PANEL)
+            count = min(PANEL_TOKENS, tokens - start)
+            packed = product.packed_x + column_bytes * (job[PACKED_TOKEN] + start) * padded_columns
+            for left in range(0, padded_columns, BLOCK_DEPTH):
+                padded_width = min(BLOCK_DEPTH, padded_columns - left)
+                width = min(BLOCK_DEPTH, product.columns - left)
+                for token in range(count):
+                    out_row = job[FIRST_TOKEN] + (start + token) * product.token_stride
+                    values = scratch + 4 * token * BLOCK_PITCH
+                    x_row = as_i64(token_ids)[out_row] if token_ids else out_row
+                    read_floats(x, x_row * product.columns + left, width, values)
+                    clear_floats(values + 4 * width, padded_width - width)
+                    # Few tokens go straight to their place. Many are arranged where they are, and transposed below.
+                    target = packed + column_bytes * (left * tokens + token * STEP) if is_few else values
+                    steps = padded_width // STEP
+                    arrange_steps(product.format_id, is_few, values, steps, target, tokens if is_few else 1)
+                if not is_few:
+                    clear_floats(scratch + 4 * count * BLOCK_PITCH, -count % LANES * BLOCK_PITCH)
+                    words = padded_width * column_bytes // 4
+                    panel = packed + column_bytes * left * PANEL_TOKENS
+                    transpose(scratch, BLOCK_PITCH, count, words, panel, PANEL_TOKENS)
 
 
 @helper
-def transpose(source: int, source_pitch: int, height: int, width: int, target: int, target_pitch: int) -> None:
-    """In whole squares."""
-    for top in range(0, height, LANES):
-        for left in range(0, width, LANES):
-            square, place = source + 4 * (top * source_pitch + left), target + 4 * (left * target_pitch + top)
-            tiles.transpose(square, source_pitch, place, target_pitch)
+def multiply_part(
+    product: Product, part: int, num_parts: int, tapers: int, scratch: int, addresses: int, out: int
+) -> None:
+    """Multiply one part's rows. They are a single run through the jobs' matrices, so that its reads are long.
+
+    The run is found by cost: the units of all the jobs are laid end to end, each as long as it costs.
+    """
+    record = product.jobs
+    units_per_job = (product.rows + UNIT_ROWS - 1) // UNIT_ROWS
+    while as_i64(record)[TOKENS]:
+        record += JOB_BYTES
+    total_cost = as_i64(record)[EARLIER_COST] * units_per_job
+    begin = part_start(total_cost, part, num_parts, tapers)
+    end = part_start(total_cost, part + 1, num_parts, tapers)
+
+    record = product.jobs
+    while as_i64(record)[EARLIER_COST] * units_per_job < end:
+        job = as_i64(record)
+        job_start = job[EARLIER_COST] * units_per_job
+        unit_cost = job[TOKENS] + READ_COST
+        matrix = as_i64(addresses + ENTRY_BYTES * job[MATRIX])
+        end_row = min(product.rows, (end - job_start) // unit_cost * UNIT_ROWS)
+        max_height = block_height(job[TOKENS], product.columns)
+        first_row = max(0, begin - job_start) // unit_cost * UNIT_ROWS
+        for top in range(first_row, end_row, max_height):
+            height = min(max_height, end_row - top)
+            rows = select_rows(product.format_id, matrix[CODES], matrix[SCALES], product.columns, top, height)
+            steps = round_up(product.columns, STEP) // STEP
+            x = product.packed_x + 4 * job[PACKED_TOKEN] * steps * STEP_WORDS[product.format_id]
+            multiply_block(product, rows, x, job[TOKENS], scratch, out, job[FIRST_TOKEN] * product.rows + top)
+        record += JOB_BYTES
 
 
 @helper
-def multiply_share(work: Product, part: int, parts: int, tapers: int, room: int, addresses: int, out: int) -> None:
-    """A part is one run of rows, so that its reads are long. If parts taper, the threads still finish together."""
-    record, units = work.jobs, (work.rows + UNIT_ROWS - 1) // UNIT_ROWS
-    while integers(record)[TOKENS]:
-        record += 8 * JOB_FIELDS
-    whole, record = integers(record)[COST] * units, work.jobs
-    begin, end = boundary(whole, part, parts, tapers), boundary(whole, part + 1, parts, tapers)
-    while integers(record)[COST] * units < end:
-        job = integers(record)
-        before, cost = job[COST] * units, job[TOKENS] + READ_COST
-        matrix, bottom = integers(addresses + 16 * job[MATRIX]), min(work.rows, (end - before) // cost * UNIT_ROWS)
-        tallest = blocks.block_height(job[TOKENS], work.columns)
-        for top in range(max(0, begin - before) // cost * UNIT_ROWS, bottom, tallest):
-            rows = blocks.rows_of(work.kind, matrix[0], matrix[1], work.columns, top, min(tallest, bottom - top))
-            x = work.laid + 4 * job[SLOT] * (round_up(work.columns, STEP) // STEP) * formats.STEP_WORDS[work.kind]
-            multiply_block(work, rows, x, job[TOKENS], room, out, job[FIRST] * work.rows + top)
-        record += 8 * JOB_FIELDS
+def part_start(total_cost: int, part: int, num_parts: int, tapers: int) -> int:
+    """Return the cost before a part. Parts that taper get ever smaller, so that the threads finish together."""
+    if tapers:
+        return total_cost - total_cost * (num_parts - part) ** 2 // num_parts**2
+    return total_cost * part // num_parts
 
 
 @helper
-def boundary(whole: int, part: int, parts: int, tapers: int) -> int:
-    return whole - whole * (parts - part) ** 2 // parts**2 if tapers else whole * part // parts
-
-
-@helper
-def multiply_block(work: Product, rows: blocks.Rows, x: int, tokens: int, sums: int, out: int, first: int) -> None:
-    block, spare = sums + 4 * SUMS_ROOM, sums + 4 * (SUMS_ROOM + BLOCK_ROOM)
-    few, pitch = tokens <= FEW_TOKENS, work.spacing * work.rows
-    if few:
-        blocks.few_tokens_of_any_width(rows, work.columns, x, tokens, sums, block, spare)
+def multiply_block(product: Product, rows: Rows, x: int, tokens: int, scratch: int, out: int, out_start: int) -> None:
+    """Multiply some rows by a job's tokens, and write the sums to `out`, from the index `out_start` on."""
+    sums = scratch
+    block = scratch + 4 * SUMS_FLOATS
+    padding = scratch + 4 * (SUMS_FLOATS + BLOCK_FLOATS)
+    is_few = tokens <= MAX_FEW_TOKENS
+    out_stride = product.token_stride * product.rows
+    if is_few:
+        multiply_few_tokens(rows, product.columns, x, tokens, sums, block, padding)
     else:
-        whole = blocks.filled_up(rows, work.columns, 0, spare) if work.columns % STEP else rows
-        blocks.many_tokens(whole, x, tokens, sums, block)
-    for start in range(0, tokens, PANEL):
-        present = min(PANEL, tokens - start)
-        if not few:
-            transpose(sums + 4 * start * BLOCK_ROWS, PANEL, rows.height, present, block, BLOCK_ROWS)
-        for token in range(present):
-            line = sums + 4 * token * tiles.FEW_ROWS if few else block + 4 * token * BLOCK_ROWS
-            runtime.write(line, rows.height, out, first + (start + token) * pitch)
+        padded_rows = pad_rows(rows, product.columns, 0, padding) if product.columns % STEP else rows
+        multiply_many_tokens(padded_rows, x, tokens, sums, block)
+
+    for start in range(0, tokens, PANEL_TOKENS):
+        count = min(PANEL_TOKENS, tokens - start)
+        if not is_few:  # The block is free by now, and takes the panel's sums as `[tokens, BLOCK_ROWS]`.
+            transpose(sums + 4 * start * BLOCK_ROWS, PANEL_TOKENS, rows.height, count, block, BLOCK_ROWS)
+        for token in range(count):
+            token_sums = sums + 4 * token * MAX_DOT_ROWS if is_few else block + 4 * token * BLOCK_ROWS
+            write_floats(token_sums, rows.height, out, out_start + (start + token) * out_stride)

@@ -1,4 +1,8 @@
-"""Norms, attention residuals, and the ops that take one value at a time."""
+"""Norms, attention residuals, and the ops that take one value at a time.
+
+Each worker reads a row, or a span of a flat tensor, into its scratch memory as float32. It computes there in plain
+loops, which LLVM vectorizes, and rounds once as it writes the result.
+"""
 
 from array import array
 from collections.abc import Sequence
@@ -7,102 +11,147 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from . import cpu_launch as launch
-from . import cpu_math as math
-from . import cpu_runtime as runtime
+from .cpu_launch import Worker, empty, encode_argument, expect_shape, parts_for
+from .cpu_math import NEGATIVE_INFINITY, ONE, ZERO, add_scaled, dot, exp_neg_abs, sigmoid, tanh
+from .cpu_runtime import as_f32, as_i64, clear_floats, float_from_bits, helper, part_range, read_floats, write_floats
 
-floats, helper, read, write, from_bits = runtime.floats, runtime.helper, runtime.read, runtime.write, runtime.from_bits
-ZERO, ONE, expect = math.ZERO, math.ONE, launch.expect
-SPAN = 1024  # values that an elementwise kernel holds at a time
-CLEAR, COPY, ADD, GATE, ACTIVATE = range(5)
+SPAN = 1024  # An elementwise worker holds this many values at a time.
+
+# These are the elementwise operations. Those from SIGMOID_GATE on multiply by a sigmoid.
+CLEAR, COPY, ADD, SIGMOID_GATE, GATED_ACTIVATION = range(5)
+NO_LIMIT = 0  # As the bits of a float, this is 0.0 too.
 
 
 def as_rows(x: Tensor) -> Tensor:
-    """A matrix whose rows are contiguous, though they may lie apart."""
+    """Return `x` as a matrix whose rows are contiguous, though they may lie apart."""
     rows = x.reshape(-1, x.shape[-1])
     return rows if rows.stride(1) == 1 else rows.contiguous()
 
 
+# RMS norm
+
+
 def rms_norm(x: Tensor, weight: Tensor | float, eps: float) -> Tensor:
-    columns, out = x.shape[-1], launch.empty(x.shape, x.dtype)
-    rows, pitch = (x, columns) if x.is_contiguous() else ((rows := as_rows(x)), rows.stride(0))
-    weights, factor = (weight.contiguous(), 1.0) if isinstance(weight, Tensor) else (None, float(weight))
-    if weights is not None:
-        expect(weights, columns)
+    columns = x.shape[-1]
+    out = empty(x.shape, x.dtype)
+    row_stride = columns
+    if not x.is_contiguous():
+        x = as_rows(x)
+        row_stride = x.stride(0)
+    if isinstance(weight, Tensor):
+        vector_weight = weight.contiguous()
+        scalar_weight = 1.0
+        expect_shape(vector_weight, columns)
+    else:
+        vector_weight = None
+        scalar_weight = float(weight)
     sizes = (x.numel() // columns, columns, float(eps))
-    normalise(launch.parts_for(x.numel()), 2 * columns, rows, pitch, weights, factor, out, *sizes)
+    rms_norm_worker(parts_for(x.numel()), 2 * columns, x, row_stride, vector_weight, scalar_weight, out, *sizes)
     return out
 
 
 @helper
-def inverse_rms(line: int, count: int, eps: int) -> np.float32:
-    return ONE / np.sqrt(math.dot(line, line, count) / np.float32(count) + from_bits(eps))
+def inverse_rms(values: int, count: int, eps_bits: int) -> np.float32:
+    return ONE / np.sqrt(dot(values, values, count) / np.float32(count) + float_from_bits(eps_bits))
 
 
-@launch.Worker
-def normalise(
-    part: int, parts: int, line: int, x: int, pitch: int, weight: int, factor: int, out: int, rows: int, columns: int,
-    eps: int,
-) -> None:  # fmt: skip
-    values, weights = floats(line), floats(line + 4 * columns)
-    if weight:
-        read(weight, 0, columns, line + 4 * columns)
+@Worker
+def rms_norm_worker(
+    part: int,
+    num_parts: int,
+    scratch: int,
+    x: int,
+    row_stride: int,
+    vector_weight: int,
+    scalar_weight_bits: int,
+    out: int,
+    rows: int,
+    columns: int,
+    eps_bits: int,
+) -> None:
+    """`scratch` holds a row, and then the weights."""
+    values = as_f32(scratch)
+    weights = as_f32(scratch + 4 * columns)
+    if vector_weight:
+        read_floats(vector_weight, 0, columns, scratch + 4 * columns)
     else:
         for i in range(columns):
-            weights[i] = from_bits(factor)
-    for row in runtime.share(part, parts, rows):
-        read(x, row * pitch, columns, line)
-        scale = inverse_rms(line, columns, eps)
+            weights[i] = float_from_bits(scalar_weight_bits)
+    for row in part_range(part, num_parts, rows):
+        read_floats(x, row * row_stride, columns, scratch)
+        scale = inverse_rms(scratch, columns, eps_bits)
         for i in range(columns):
             values[i] *= scale * weights[i]
-        write(line, columns, out, row * columns)
+        write_floats(scratch, columns, out, row * columns)
+
+
+# Attention residuals
 
 
 def mix_residuals(candidates: Sequence[Tensor], norm_weight: Tensor, query: Tensor, eps: float) -> Tensor:
-    candidates, out = [x.contiguous() for x in candidates], launch.empty(candidates[-1].shape, candidates[-1].dtype)
+    """Average the candidates, by the softmax of each one's normalized product with `query [1, columns]`."""
+    candidates = [x.contiguous() for x in candidates]
+    out = empty(candidates[-1].shape, candidates[-1].dtype)
     for candidate in candidates:
-        expect(candidate, *out.shape)
-    expect(norm_weight, columns := out.shape[-1])
-    expect(query, 1, columns)
-    tensors = (array("q", map(launch.word, candidates)), norm_weight.contiguous(), query.contiguous(), out)
-    sizes = (len(candidates), out.numel() // columns, columns, float(eps))
-    mix(min(sizes[1], launch.parts_for(out.numel() * len(candidates))) or 1, 3 * columns, *tensors, *sizes)
+        expect_shape(candidate, *out.shape)
+    columns = out.shape[-1]
+    expect_shape(norm_weight, columns)
+    expect_shape(query, 1, columns)
+    rows = out.numel() // columns
+    num_parts = min(rows, parts_for(out.numel() * len(candidates))) or 1
+    buffers = (array("q", map(encode_argument, candidates)), norm_weight.contiguous(), query.contiguous(), out)
+    mix_residuals_worker(num_parts, 3 * columns, *buffers, len(candidates), rows, columns, float(eps))
     return out
 
 
-@launch.Worker
-def mix(
-    part: int, parts: int, line: int, table: int, norm_weight: int, query: int, out: int, count: int, rows: int,
-    columns: int, eps: int,
-) -> None:  # fmt: skip
-    """A running softmax, so that each candidate is read once."""
-    mixed, probe = line + 4 * columns, line + 8 * columns
-    candidates, values, totals = runtime.integers(table), floats(line), floats(mixed)
-    read(norm_weight, 0, columns, line)
-    read(query, 0, columns, probe)
+@Worker
+def mix_residuals_worker(
+    part: int,
+    num_parts: int,
+    scratch: int,
+    candidate_table: int,
+    norm_weight: int,
+    query: int,
+    out: int,
+    num_candidates: int,
+    rows: int,
+    columns: int,
+    eps_bits: int,
+) -> None:
+    """This keeps a running softmax, so that each candidate is read once.
+
+    `scratch` holds a candidate's row, the average so far, and the query times the norm's weight.
+    """
+    mixed = scratch + 4 * columns
+    weighted_query = scratch + 8 * columns
+    candidates = as_i64(candidate_table)
+    values = as_f32(scratch)
+    averages = as_f32(mixed)
+    read_floats(norm_weight, 0, columns, scratch)
+    read_floats(query, 0, columns, weighted_query)
     for i in range(columns):
-        floats(probe)[i] *= values[i]
-    for row in runtime.share(part, parts, rows):
-        best, mass = math.LOWEST, ZERO
-        runtime.clear(mixed, columns)
-        for candidate in range(count):
-            read(candidates[candidate], row * columns, columns, line)
-            score = math.dot(line, probe, columns) * inverse_rms(line, columns, eps)
-            top = max(best, score)
-            old, new = mass * math.falling(best - top), math.falling(score - top)
-            best, mass = top, old + new
-            old, new = old / mass, new / mass
+        as_f32(weighted_query)[i] *= values[i]
+
+    for row in part_range(part, num_parts, rows):
+        max_score = NEGATIVE_INFINITY
+        weight_sum = ZERO
+        clear_floats(mixed, columns)
+        for candidate in range(num_candidates):
+            read_floats(candidates[candidate], row * columns, columns, scratch)
+            score = dot(scratch, weighted_query, columns) * inverse_rms(scratch, columns, eps_bits)
+            new_max_score = max(max_score, score)
+            old_weight = weight_sum * exp_neg_abs(max_score - new_max_score)
+            new_weight = exp_neg_abs(score - new_max_score)
+            max_score = new_max_score
+            weight_sum = old_weight + new_weight
+            old_share = old_weight / weight_sum
+            new_share = new_weight / weight_sum
             for i in range(columns):
-                totals[i] = old * totals[i] + new * values[i]
-        write(mixed, columns, out, row * columns)
+                averages[i] = old_share * averages[i] + new_share * values[i]
+        write_floats(mixed, columns, out, row * columns)
 
 
-def elementwise(operation: int, dtype: torch.dtype, a: Tensor, b: Tensor | None = None, *limits: float) -> Tensor:
-    if b is not None:
-        expect(b := b.contiguous(), *a.shape)
-    out, work = launch.empty(a.shape, dtype), a.numel() * (4 if operation >= GATE else 1)
-    combine(launch.parts_for(work), 2 * SPAN, operation, a.contiguous(), b, out, a.numel(), *(limits or (0, 0)))
-    return out
+# Elementwise ops
 
 
 def float_zeros(like: Tensor) -> Tensor:
@@ -118,44 +167,79 @@ def add(a: Tensor, b: Tensor) -> Tensor:
 
 
 def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
-    return elementwise(GATE, gate.dtype, gate, x)
+    return elementwise(SIGMOID_GATE, gate.dtype, gate, x)
 
 
 def gated_activation(gate: Tensor, up: Tensor, gate_limit: float | None, up_limit: float | None) -> Tensor:
-    return elementwise(ACTIVATE, gate.dtype, gate, up, float(gate_limit or 0), float(up_limit or 0))
+    return elementwise(
+        GATED_ACTIVATION, gate.dtype, gate, up, float(gate_limit or NO_LIMIT), float(up_limit or NO_LIMIT)
+    )
+
+
+def elementwise(
+    operation: int,
+    dtype: torch.dtype,
+    a: Tensor,
+    b: Tensor | None = None,
+    a_limit: float = NO_LIMIT,
+    b_limit: float = NO_LIMIT,
+) -> Tensor:
+    """Run one of the operations on tensors of the same shape. For those with a gate, `a` is the gate."""
+    if b is not None:
+        b = b.contiguous()
+        expect_shape(b, *a.shape)
+    out = empty(a.shape, dtype)
+    length = a.numel()
+    cost = 4 * length if operation >= SIGMOID_GATE else length
+    elementwise_worker(parts_for(cost), 2 * SPAN, operation, a.contiguous(), b, out, length, a_limit, b_limit)
+    return out
 
 
 @helper
-def cap(line: int, count: int, limit: np.float32) -> None:
-    """A limit of 0 stands for none."""
-    values, inverse = floats(line), ONE / limit
+def soft_cap(address: int, count: int, limit: np.float32) -> None:
+    """Replace each value with `limit * tanh(value / limit)`. A limit of 0 stands for none."""
+    values = as_f32(address)
+    inverse_limit = ONE / limit
     if limit != ZERO:
         for i in range(count):
-            values[i] = limit * math.tanh(values[i] * inverse)
+            values[i] = limit * tanh(values[i] * inverse_limit)
 
 
-@launch.Worker
-def combine(
-    part: int, parts: int, line: int, operation: int, a: int, b: int, out: int, length: int, a_limit: int, b_limit: int
+@Worker
+def elementwise_worker(
+    part: int,
+    num_parts: int,
+    scratch: int,
+    operation: int,
+    a: int,
+    b: int,
+    out: int,
+    length: int,
+    a_limit_bits: int,
+    b_limit_bits: int,
 ) -> None:
-    other = line + 4 * SPAN
-    firsts, results = floats(other), floats(line)
-    for span in runtime.share(part, parts, (length + SPAN - 1) // SPAN):
-        start, count = span * SPAN, min(SPAN, length - span * SPAN)
+    """`scratch` holds a span of results, which start as the last operand. With two operands, a span of `a` follows."""
+    a_buffer = scratch + 4 * SPAN
+    a_values = as_f32(a_buffer)
+    results = as_f32(scratch)
+    for span in part_range(part, num_parts, (length + SPAN - 1) // SPAN):
+        start = span * SPAN
+        count = min(SPAN, length - start)
         if operation == CLEAR:
-            runtime.clear(line, count)
+            clear_floats(scratch, count)
         else:
-            read(b if b else a, start, count, line)
+            read_floats(b if b else a, start, count, scratch)
         if b:
-            read(a, start, count, other)
+            read_floats(a, start, count, a_buffer)
+
         if operation == ADD:
-            math.add_scaled(line, ONE, other, count)
-        if operation >= GATE:
-            cap(line, count, from_bits(b_limit))
+            add_scaled(scratch, ONE, a_buffer, count)
+        if operation >= SIGMOID_GATE:
+            soft_cap(scratch, count, float_from_bits(b_limit_bits))
             for i in range(count):
-                results[i] *= math.sigmoid(firsts[i])
-        if operation == ACTIVATE:
-            cap(other, count, from_bits(a_limit))
+                results[i] *= sigmoid(a_values[i])
+        if operation == GATED_ACTIVATION:
+            soft_cap(a_buffer, count, float_from_bits(a_limit_bits))
             for i in range(count):
-                results[i] *= firsts[i]
-        write(line, count, out, start)
+                results[i] *= a_values[i]
+        write_floats(scratch, count, out, start)

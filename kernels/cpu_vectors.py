@@ -1,178 +1,266 @@
-"""The few vector primitives that the products are written in, as LLVM code for the CPU that Numba targets."""
+"""The vector instructions that the inner loops are written in, as LLVM code for the CPU that Numba targets.
+
+One source serves three register widths: 16 lanes of float32 with AVX-512, 8 with AVX2, and 4 on anything else. The
+Python here runs at compile time. A Python loop that calls an `Emitter` is thus unrolled in the machine code, and only
+`Emitter.loop` and `Emitter.switch` branch at run time.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
+from .numba_internals import add_constant_bytes, compile_target, declare_function
+
+# The `try` keeps transformers from demanding Numba's LLVM, which is optional.
 try:
-    from llvmlite import ir
-    from numba.core import cgutils, registry
-except ImportError:  # the `try` keeps transformers from requiring Numba; backends.py reports its absence
+    from llvmlite.ir import FloatType, FunctionType, IntType, IRBuilder, Type, Value, VectorType, VoidType
+except ImportError:
     raise
 
-Value = Any
+TARGET = compile_target()
+FEATURES = {feature[1:] for feature in TARGET.features.split(",") if feature.startswith("+")}
 
-CONTEXT = registry.cpu_target.target_context
-TRIPLE, _, _features = CONTEXT.codegen().magic_tuple()
-FEATURES = {feature[1:] for feature in _features.split(",") if feature.startswith("+")}
-LANES = 16 if "avx512bw" in FEATURES else 8 if "avx2" in FEATURES else 4
-WIDTH = 4 * LANES  # bytes in a register
-REGISTERS = 32 if LANES == 16 or not TRIPLE.startswith("x86") else 16
-HAS_PAIRS = LANES == 16 and "avx512bf16" in FEATURES  # one instruction adds two bf16 products to each float
-# x86's byte shuffle, and its sums of adjacent products: of unsigned with signed bytes, and of 16-bit integers.
-X86 = {
-    16: ("avx512.pshuf.b.512", "avx512.pmaddubs.w.512", "avx512.pmaddw.d.512"),
-    8: ("avx2.pshuf.b", "avx2.pmadd.ub.sw", "avx2.pmadd.wd"),
-}.get(LANES)
+AVX512_INTRINSICS = {
+    "lookup_bytes": "avx512.pshuf.b.512",
+    "byte_products": "avx512.pmaddubs.w.512",
+    "pair_sums": "avx512.pmaddw.d.512",
+}
+AVX2_INTRINSICS = {
+    "lookup_bytes": "avx2.pshuf.b",
+    "byte_products": "avx2.pmadd.ub.sw",
+    "pair_sums": "avx2.pmadd.wd",
+}
 
-I8, I16, I32, I64, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
-Vector = ir.VectorType
-FLOATS, WORDS, HALVES, BYTES = Vector(F32, LANES), Vector(I32, LANES), Vector(I16, 2 * LANES), Vector(I8, WIDTH)
+if "avx512bw" in FEATURES:
+    LANES = 16
+elif "avx2" in FEATURES:
+    LANES = 8
+else:
+    LANES = 4
+REGISTER_BYTES = 4 * LANES
+NUM_REGISTERS = 32 if LANES == 16 or not TARGET.triple.startswith("x86") else 16
+CACHE_LINE = 64  # This is in bytes.
+HAS_X86_INTRINSICS = LANES > 4
+HAS_BF16_PAIRS = LANES == 16 and "avx512bf16" in FEATURES  # One instruction adds two bf16 products to each float.
+
+# The levels of cache that a prefetch can fill. A line that is read once is dropped after its use.
+L1 = 1
+L2 = 2
+READ_ONCE = 4
+
+I1 = IntType(1)
+I8 = IntType(8)
+I16 = IntType(16)
+I32 = IntType(32)
+I64 = IntType(64)
+F32 = FloatType()
+# Each of these types fills one register.
+F32_VECTOR = VectorType(F32, LANES)
+I32_VECTOR = VectorType(I32, LANES)
+I16_VECTOR = VectorType(I16, 2 * LANES)
+I8_VECTOR = VectorType(I8, REGISTER_BYTES)
+
+ZEROS = F32_VECTOR(None)
+HIGH_HALF = -65536  # These are the bits of a float32 that bf16 keeps, as a signed integer.
 
 
-def every(kind: Any, value: float) -> Value:
-    return kind([value] * kind.count)
+def constant(vector_type: VectorType, value: float) -> Value:
+    """Return a vector with one value in every lane."""
+    return vector_type([value] * vector_type.count)
 
 
-def interleaving(half: int) -> list[int]:
-    """The shuffle that zips two registers' bytes, from the first or second half of each 16."""
-    return [start + 8 * half + byte + side for start in range(0, WIDTH, 16) for byte in range(8) for side in (0, WIDTH)]
+def interleave_order(half: int) -> list[int]:
+    """Return the shuffle that zips the bytes of two registers, from the first (0) or second (1) half of each 16."""
+    order = []
+    for start in range(8 * half, REGISTER_BYTES, 16):
+        for byte in range(start, start + 8):
+            order += [byte, REGISTER_BYTES + byte]
+    return order
 
 
-class Code:
-    """Emits instructions. Pointers are to bytes, and nothing is assumed to be aligned."""
+class Emitter:
+    """Emits instructions through an LLVM builder. Pointers are to bytes, and nothing is assumed to be aligned."""
 
-    def __init__(self, builder: Any) -> None:
+    def __init__(self, builder: IRBuilder) -> None:
         self.builder = builder
 
-    def call(self, name: str, result: Any, *arguments: Value) -> Value:
-        signature = ir.FunctionType(result, [argument.type for argument in arguments])
-        return self.builder.call(cgutils.get_or_insert_function(self.builder.module, signature, name), arguments)
+    def call(self, name: str, result_type: Type, *arguments: Value) -> Value:
+        """Call an LLVM intrinsic."""
+        signature = FunctionType(result_type, [argument.type for argument in arguments])
+        return self.builder.call(declare_function(self.builder.module, signature, name), arguments)
+
+    # Memory
 
     def pointer(self, address: Value) -> Value:
         return self.builder.inttoptr(address, I8.as_pointer())
 
     def at(self, pointer: Value, index: Value | int, stride: int = 1) -> Value:
-        return self.builder.gep(
-            pointer, [self.builder.mul(I64(index) if isinstance(index, int) else index, I64(stride))]
-        )
+        """Return the pointer that lies `index * stride` bytes further on."""
+        if isinstance(index, int):
+            index = I64(index)
+        return self.builder.gep(pointer, [self.builder.mul(index, I64(stride))])
 
-    def load(self, kind: Any, pointer: Value, offset: int = 0) -> Value:
-        return self.builder.load(self.builder.bitcast(self.at(pointer, offset), kind.as_pointer()), align=1)
+    def load(self, value_type: Type, pointer: Value, offset: int = 0) -> Value:
+        typed_pointer = self.builder.bitcast(self.at(pointer, offset), value_type.as_pointer())
+        return self.builder.load(typed_pointer, align=1)
 
     def store(self, value: Value, pointer: Value, offset: int = 0) -> None:
-        self.builder.store(value, self.builder.bitcast(self.at(pointer, offset), value.type.as_pointer()), align=1)
+        typed_pointer = self.builder.bitcast(self.at(pointer, offset), value.type.as_pointer())
+        self.builder.store(value, typed_pointer, align=1)
 
-    def prefetch(self, pointer: Value, offset: int = 0, level: int = 1) -> None:
-        """Into that level of cache. 4 stands for a line that is dropped after its use."""
-        self.call("llvm.prefetch.p0", ir.VoidType(), self.at(pointer, offset), I32(0), I32(4 - level), I32(1))
-
-    def fence(self) -> None:
-        """No instruction, but loads stay on their side of it: left alone, LLVM hoists them until registers spill."""
-        self.builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
-
-    def table(self, name: str, data: bytes) -> Value:
-        module = self.builder.module
-        if name not in module.globals:
-            cgutils.global_constant(module, name, cgutils.make_bytearray(data)).align = 64
-        return self.builder.bitcast(module.globals[name], I8.as_pointer())
-
-    def shuffle(self, first: Value, second: Value, order: Sequence[int]) -> Value:
-        return self.builder.shuffle_vector(first, second, ir.VectorType(I32, len(order))(list(order)))
-
-    def join(self, parts: Sequence[Value]) -> Value:
-        if len(parts) == 1:
-            return parts[0]
-        left, right = self.join(parts[: len(parts) // 2]), self.join(parts[len(parts) // 2 :])
-        return self.shuffle(left, right, range(2 * left.type.count))
-
-    def splat(self, pointer: Value, offset: int = 0, lanes: int = LANES) -> Value:
-        """A float from memory, in every lane."""
-        vector = self.builder.insert_element(FLOATS(None), self.load(F32, pointer, offset), I32(0))
+    def broadcast(self, pointer: Value, offset: int = 0, lanes: int = LANES) -> Value:
+        """Load one float into every lane."""
+        vector = self.builder.insert_element(ZEROS, self.load(F32, pointer, offset), I32(0))
         return self.shuffle(vector, vector, [0] * lanes)
 
+    def prefetch(self, pointer: Value, offset: int = 0, level: int = L1) -> None:
+        """Ask for a cache line that will be read. Any address is allowed, since a prefetch never faults."""
+        for_reading = I32(0)
+        locality = I32(READ_ONCE - level)
+        is_data = I32(1)
+        self.call("llvm.prefetch.p0", VoidType(), self.at(pointer, offset), for_reading, locality, is_data)
+
+    def fence(self) -> None:
+        """Keep loads on their side of this point, at no cost. Left alone, LLVM hoists them until registers spill."""
+        self.builder.asm(FunctionType(VoidType(), []), "", "~{memory}", [], side_effect=True)
+
+    def constant_table(self, name: str, data: bytes) -> Value:
+        """Return a pointer to read-only data, which is stored once for each name."""
+        module = self.builder.module
+        if name not in module.globals:
+            add_constant_bytes(module, name, data).align = CACHE_LINE
+        return self.builder.bitcast(module.globals[name], I8.as_pointer())
+
+    # Moving lanes
+
+    def shuffle(self, first: Value, second: Value, order: Sequence[int]) -> Value:
+        """Pick lanes by their indices, which count on from the lanes of `first` through those of `second`."""
+        return self.builder.shuffle_vector(first, second, VectorType(I32, len(order))(list(order)))
+
+    def concatenate(self, vectors: Sequence[Value]) -> Value:
+        """Join vectors of one type, whose number is a power of two."""
+        if len(vectors) == 1:
+            return vectors[0]
+        middle = len(vectors) // 2
+        left = self.concatenate(vectors[:middle])
+        right = self.concatenate(vectors[middle:])
+        return self.shuffle(left, right, range(2 * left.type.count))
+
     def transpose(self, rows: Sequence[Value]) -> list[Value]:
-        """A square of LANES registers, by swapping ever smaller corners."""
-        rows, size = list(rows), LANES
-        while size := size // 2:
-            low = [LANES + lane - size if lane & size else lane for lane in range(LANES)]
-            for row in (row for row in range(LANES) if not row & size):
-                pair = rows[row], rows[row + size]
-                rows[row], rows[row + size] = self.shuffle(*pair, low), self.shuffle(*pair, [i + size for i in low])
+        """Transpose a square of LANES registers, by swapping ever smaller corners."""
+        rows = list(rows)
+        size = LANES // 2
+        while size:
+            upper_order = [LANES + lane - size if lane & size else lane for lane in range(LANES)]
+            lower_order = [index + size for index in upper_order]
+            for row in range(LANES):
+                if not row & size:
+                    upper = rows[row]
+                    lower = rows[row + size]
+                    rows[row] = self.shuffle(upper, lower, upper_order)
+                    rows[row + size] = self.shuffle(upper, lower, lower_order)
+            size //= 2
         return rows
 
-    def fma(self, a: Value, b: Value, total: Value) -> Value:
-        return self.call(f"llvm.fmuladd.v{LANES}f32", FLOATS, a, b, total)
-
-    def pair_fma(self, a: Value, b: Value, total: Value) -> Value:
-        """`fma` of both bf16 halves of each lane. LLVM upgrades this signature to its later one."""
-        operands = (self.builder.bitcast(x, WORDS) for x in (a, b))
-        return self.call("llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, total, *operands)
-
-    def total(self, vector: Value) -> Value:
-        while (half := vector.type.count // 2) > 0:
-            halves = (self.shuffle(vector, vector, range(start, start + half)) for start in (0, half))
-            vector = self.builder.fadd(*halves)
-        return self.builder.extract_element(vector, I32(0))
-
-    def x86(self, operation: int, result: Any, *operands: Value) -> Value:
-        assert X86
-        return self.call(f"llvm.x86.{X86[operation]}", result, *operands)
-
-    def byte_products(self, unsigned: Value, signed: Value) -> Value:
-        return self.x86(1, HALVES, unsigned, signed)
-
-    def pair_sums(self, halves: Value, factor: int) -> Value:
-        return self.x86(2, WORDS, halves, every(HALVES, factor))
-
-    def lookup(self, tables: Value, indices: Value) -> Value:
-        """Each byte of `indices`, below 16, picks from the 16 bytes of `tables` that lie level with it."""
-        if X86:
-            return self.x86(0, BYTES, tables, indices)
-        picked = BYTES(None)  # LLVM makes one instruction of this where there is one, such as Arm's `tbl`
-        for byte in range(WIDTH):
+    def lookup_bytes(self, tables: Value, indices: Value) -> Value:
+        """Let each byte of `indices`, which is below 16, pick from the 16 bytes of `tables` that lie level with it."""
+        if HAS_X86_INTRINSICS:
+            return self.x86("lookup_bytes", I8_VECTOR, tables, indices)
+        # LLVM makes one instruction of this loop where there is one, such as Arm's `tbl`.
+        picked = I8_VECTOR(None)
+        for byte in range(REGISTER_BYTES):
             index = self.builder.add(self.builder.extract_element(indices, I32(byte)), I8(byte // 16 * 16))
             picked = self.builder.insert_element(picked, self.builder.extract_element(tables, index), I32(byte))
         return picked
 
-    def widen(self, pairs: Value) -> list[Value]:
-        """A register of bf16 values as two of floats: the even ones, and the odd ones."""
-        words = self.builder.bitcast(pairs, WORDS)
-        even, odd = self.builder.shl(words, every(WORDS, 16)), self.builder.and_(words, every(WORDS, -65536))
-        return [self.builder.bitcast(even, FLOATS), self.builder.bitcast(odd, FLOATS)]
+    def lookup_i16(self, table: Value, indices: Value) -> Value:
+        """Let the low five bits of each 16-bit index pick from the 32 entries of `table`. This needs AVX-512."""
+        indices = self.builder.bitcast(indices, I16_VECTOR)
+        return self.call("llvm.x86.avx512.permvar.hi.512", I16_VECTOR, table, indices)
 
-    def narrow(self, even: Value, odd: Value) -> Value:
-        """The inverse of `widen`, for floats that bf16 holds exactly."""
-        low, high = (self.builder.bitcast(x, WORDS) for x in (even, odd))
-        return self.builder.bitcast(self.builder.or_(self.builder.lshr(low, every(WORDS, 16)), high), FLOATS)
+    def unpack_bf16(self, pairs: Value) -> list[Value]:
+        """Turn a register of bf16 values into two of floats: the even values, and the odd ones."""
+        words = self.builder.bitcast(pairs, I32_VECTOR)
+        even = self.builder.shl(words, constant(I32_VECTOR, 16))
+        odd = self.builder.and_(words, constant(I32_VECTOR, HIGH_HALF))
+        return [self.builder.bitcast(even, F32_VECTOR), self.builder.bitcast(odd, F32_VECTOR)]
 
-    def lookup_halves(self, table: Value, indices: Value) -> Value:
-        """The low five bits of each half lane pick from the 32 halves of `table`."""
-        return self.call("llvm.x86.avx512.permvar.hi.512", HALVES, table, self.builder.bitcast(indices, HALVES))
+    def pack_bf16(self, even: Value, odd: Value) -> Value:
+        """Undo `unpack_bf16`, for floats that bf16 holds exactly."""
+        even_bits = self.builder.bitcast(even, I32_VECTOR)
+        odd_bits = self.builder.bitcast(odd, I32_VECTOR)
+        low_halves = self.builder.lshr(even_bits, constant(I32_VECTOR, 16))
+        return self.builder.bitcast(self.builder.or_(low_halves, odd_bits), F32_VECTOR)
 
-    def fold(
-        self, count: Value, start: Sequence[Value], body: Callable[[Value, list[Value]], list[Value]]
+    # Arithmetic
+
+    def fma(self, a: Value, b: Value, total: Value) -> Value:
+        """Return `a * b + total`."""
+        return self.call(f"llvm.fmuladd.v{LANES}f32", F32_VECTOR, a, b, total)
+
+    def pair_fma(self, a: Value, b: Value, total: Value) -> Value:
+        """Add the products of both bf16 halves of each lane to `total`. This needs `HAS_BF16_PAIRS`."""
+        # Later versions of LLVM take vectors of bfloat here, and upgrade a call with this signature.
+        a = self.builder.bitcast(a, I32_VECTOR)
+        b = self.builder.bitcast(b, I32_VECTOR)
+        return self.call("llvm.x86.avx512bf16.dpbf16ps.512", F32_VECTOR, total, a, b)
+
+    def sum_lanes(self, vector: Value) -> Value:
+        while vector.type.count > 1:
+            half = vector.type.count // 2
+            low = self.shuffle(vector, vector, range(half))
+            high = self.shuffle(vector, vector, range(half, 2 * half))
+            vector = self.builder.fadd(low, high)
+        return self.builder.extract_element(vector, I32(0))
+
+    def byte_products(self, unsigned: Value, signed: Value) -> Value:
+        """Multiply unsigned by signed bytes, and add each two adjacent products into 16 bits."""
+        return self.x86("byte_products", I16_VECTOR, unsigned, signed)
+
+    def pair_sums(self, values: Value, factor: int) -> Value:
+        """Multiply 16-bit integers by a factor, and add each two adjacent products into 32 bits."""
+        return self.x86("pair_sums", I32_VECTOR, values, constant(I16_VECTOR, factor))
+
+    def x86(self, operation: str, result_type: Type, *operands: Value) -> Value:
+        assert HAS_X86_INTRINSICS
+        intrinsics = AVX512_INTRINSICS if LANES == 16 else AVX2_INTRINSICS
+        return self.call(f"llvm.x86.{intrinsics[operation]}", result_type, *operands)
+
+    # Control flow
+
+    def loop(
+        self, count: Value, initial: Sequence[Value], body: Callable[[Value, list[Value]], list[Value]]
     ) -> list[Value]:
-        """A loop of one or more rounds, in which `body(index, values)` gives the next values."""
+        """Emit a loop of `count` rounds, which must be at least one, and return the values that it ends with.
+
+        `body(index, values)` returns the values for the next round. They stay in registers.
+        """
         builder = self.builder
-        entry, loop, done = builder.block, builder.append_basic_block("loop"), builder.append_basic_block("done")
-        builder.branch(loop)
-        builder.position_at_end(loop)
-        index, *carried = phis = [builder.phi(value.type) for value in (I64(0), *start)]
-        results, following = body(index, carried), builder.add(index, I64(1))
-        for phi, first, later in zip(phis, (I64(0), *start), (following, *results), strict=True):
-            phi.add_incoming(first, entry)
+        entry_block = builder.block
+        loop_block = builder.append_basic_block("loop")
+        exit_block = builder.append_basic_block("done")
+        builder.branch(loop_block)
+
+        builder.position_at_end(loop_block)
+        index = builder.phi(I64)
+        carried = [builder.phi(value.type) for value in initial]
+        results = body(index, list(carried))
+        next_index = builder.add(index, I64(1))
+        for phi, first, later in zip([index, *carried], [I64(0), *initial], [next_index, *results], strict=True):
+            phi.add_incoming(first, entry_block)
             phi.add_incoming(later, builder.block)
-        builder.cbranch(builder.icmp_signed("<", following, count), loop, done)
-        builder.position_at_end(done)
+        builder.cbranch(builder.icmp_signed("<", next_index, count), loop_block, exit_block)
+
+        builder.position_at_end(exit_block)
         return results
 
     def switch(self, selector: Value, cases: Mapping[int, Callable[[], None]]) -> None:
+        """Emit the code of every case, and a jump to the one whose key equals `selector` at run time."""
         builder = self.builder
-        done = builder.append_basic_block("chosen")
-        table = builder.switch(selector, done)
-        for key, emit in cases.items():
-            table.add_case(I64(key), block := builder.append_basic_block("case"))
+        exit_block = builder.append_basic_block("chosen")
+        jump = builder.switch(selector, exit_block)
+        for key, emit_case in cases.items():
+            block = builder.append_basic_block("case")
+            jump.add_case(I64(key), block)
             builder.position_at_end(block)
-            emit()
-            builder.branch(done)
-        builder.position_at_end(done)
+            emit_case()
+            builder.branch(exit_block)
+        builder.position_at_end(exit_block)

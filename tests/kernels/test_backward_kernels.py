@@ -40,7 +40,7 @@ def test_transposed_linear(tokens, form):
         for dtype in DTYPES:
             grad = torch.randn(tokens, rows).to(dtype)
             found, want = kernels.transposed_linear(grad, weight), (grad.double() @ values.double()).float()
-            if vectors.HAS_PAIRS and dtype == torch.bfloat16 and form in (INT8, INT4):  # weights are rounded too
+            if vectors.HAS_BF16_PAIRS and dtype == torch.bfloat16 and form in (INT8, INT4):  # weights are rounded too
                 assert_equal(found, want, 2**-7)
             else:
                 assert_rounded(found, want, dtype)

@@ -5,14 +5,16 @@ import random
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
 from helpers import assert_equal, kernels_by_name
 
-from kimi_k3.kernels import cpu_launch as launch
-from kimi_k3.kernels import cpu_routing
+from kimi_k3 import remote_code
+from kimi_k3.kernels import cpu_compile, cpu_launch, cpu_matmul, cpu_routing
 from kimi_k3.kernels import cpu_vectors as vectors
+from kimi_k3.kernels.cpu_matrices import describe_weight
 from kimi_k3.ops import reference
 from kimi_k3.ops import reference_kda as kda
 from kimi_k3.ops import reference_mla as mla
@@ -29,8 +31,8 @@ FORMS = pytest.mark.parametrize("form", [*DTYPES, INT8, INT4, MXFP4], ids=["f32"
 @pytest.fixture(autouse=True)
 def poisoned_memory():
     torch.manual_seed(0)
-    for purpose in "rooms", "common":
-        launch.scratch(purpose, 1).fill_(torch.nan)
+    for name in "thread_scratch", "shared_scratch":
+        cpu_launch.kept_scratch(name, 1).fill_(torch.nan)
     torch.use_deterministic_algorithms(True)
     yield
     torch.use_deterministic_algorithms(False)
@@ -71,8 +73,7 @@ def test_linear(tokens, form):
 def test_linear_is_as_exact_as_a_float32_sum_on_outliers(tokens, dtype, form):
     weight, values = random_matrix(form, 50, 1024)
     x = (torch.randn(tokens, 1024) * 10 ** torch.empty(tokens, 1024).uniform_(-6, 3)).to(dtype)
-    matmul = kernels.cpu_matmul
-    sums = matmul.multiply(x, matmul.describe(weight), [tokens], torch.float32)
+    sums = cpu_matmul.multiply(x, describe_weight(weight), [tokens], torch.float32)
     errors = (sums - x.double() @ values.double().T).abs() / (x.float().abs() @ values.abs().T)
     assert errors.max().item() < 2 * 2**-21  # what cpu_digits allows itself, and as much again for the sum
 
@@ -258,19 +259,32 @@ def test_a_forked_child_can_multiply():
 
 
 def test_machine_code_is_kept_and_a_damaged_or_unwritable_cache_does_no_harm(tmp_path, monkeypatch):
-    compiling, worker, compilations = launch.compiling, cpu_routing.count_sort.function, []
-    compiled = compiling.compiled(worker)
-    monkeypatch.setattr(compiling, "compiled", lambda _: compilations.append(1) or compiled)
-    monkeypatch.setattr(compiling.constants, "HF_ASSETS_CACHE", str(tmp_path))
-    code = compiling.machine_code(worker)
-    assert compiling.machine_code(worker) == code and len(compilations) == 1
+    worker, compilations = cpu_routing.sort_choices_worker.function, []
+    compiled = cpu_compile.compile_worker(worker)
+    monkeypatch.setattr(cpu_compile, "compile_worker", lambda _: compilations.append(1) or compiled)
+    monkeypatch.setattr(cpu_compile.constants, "HF_ASSETS_CACHE", str(tmp_path))
+    code = cpu_compile.machine_code(worker)
+    assert cpu_compile.machine_code(worker) == code and len(compilations) == 1
     (path,) = tmp_path.rglob("*.gz")
     whole = path.read_bytes()
     for damaged in b"", whole[:-9], whole[:200] + bytes(50) + whole[250:]:
         path.write_bytes(damaged)
-        assert compiling.machine_code(worker) == code
-    monkeypatch.setattr(compiling.constants, "HF_ASSETS_CACHE", str(path))
-    assert compiling.machine_code(worker) == code and len(compilations) == 5
+        assert cpu_compile.machine_code(worker) == code
+    monkeypatch.setattr(cpu_compile.constants, "HF_ASSETS_CACHE", str(path))
+    assert cpu_compile.machine_code(worker) == code and len(compilations) == 5
+
+
+def test_the_digest_covers_every_cpu_file_and_is_the_same_for_a_published_copy(tmp_path):
+    remote_code.publish(tmp_path)
+    published = tmp_path / "kernels"
+    assert cpu_compile.source_digest(published) == cpu_compile.DIGEST
+    for source in Path(cpu_compile.__file__).parent.glob("*.py"):
+        path = published / source.name
+        text = path.read_bytes()
+        path.write_bytes(text + b"CHANGED = True\n")
+        is_covered = cpu_compile.source_digest(published) != cpu_compile.DIGEST
+        assert is_covered != source.name.startswith("triton_"), source.name
+        path.write_bytes(text)
 
 
 def run_for_target(name, features, script, cache, *arguments):
@@ -293,12 +307,11 @@ VECTOR_TESTS = [
 ]
 needs_avx2 = pytest.mark.skipif("avx2" not in vectors.FEATURES, reason="needs AVX2")
 IN_HALVES = """
-AVX2 = ("pshuf.b", "pmadd.ub.sw", "pmadd.wd")
 def x86(code, operation, result, *operands):
-    size, half = operands[0].type.count // 2, v.Vector(result.element, result.count // 2)
+    size, half = operands[0].type.count // 2, v.VectorType(result.element, result.count // 2)
     parts = [[code.shuffle(x, x, range(start, start + size)) for x in operands] for start in (0, size)]
-    return code.join([code.call(f"llvm.x86.avx2.{AVX2[operation]}", half, *part) for part in parts])
-v.Code.x86 = x86
+    return code.concatenate([code.call(f"llvm.x86.{v.AVX2_INTRINSICS[operation]}", half, *part) for part in parts])
+v.Emitter.x86 = x86
 """
 
 
@@ -317,10 +330,12 @@ def test_the_other_x86_width(tmp_path):
 
 
 @needs_avx2
-@pytest.mark.skipif(vectors.HAS_PAIRS, reason="the other tests run this code")
+@pytest.mark.skipif(vectors.HAS_BF16_PAIRS, reason="the other tests run this code")
 def test_the_products_compile_for_avx512_with_bf16(tmp_path):
     script = """
-import re, kimi_k3.kernels.cpu_matmul as matmul
-assert re.search(r"vdpbf16ps.*zmm", matmul.launch.compiling.compiled(matmul.product.function)._library.get_asm_str())
+import re
+from kimi_k3.kernels import cpu_compile, cpu_matmul
+compiled = cpu_compile.compile_worker(cpu_matmul.product_worker.function)
+assert re.search(r"vdpbf16ps.*zmm", compiled._library.get_asm_str())
 """
     run_for_target("cooperlake", "+avx512f,+avx512bw,+avx512vl,+avx512dq,+avx512bf16", script, tmp_path)
