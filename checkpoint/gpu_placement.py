@@ -1,109 +1,173 @@
-"""Which device each part of a model goes on, and how much of a card is left for experts."""
+"""Choosing the device that each part of a model runs on.
+
+Packed experts are not placed here. They stay on the host, and offload/gpu_memory.py later fills what a GPU has left
+with copies of them.
+"""
 
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 
+from ..internals.torch import move_unsaved_buffers
 from ..network.experts import PackedExperts
 from ..network.linear import PackedLinear
 from ..offload.gpu_memory import UNLIMITED, free_gpu_memory, min_activation_bytes
 from ..offload.gpu_policy import spread
 from .matching import TensorAssignment
-from .memory_request import HOST, MemoryRequest, innermost, module_prefix, parse_place
+from .memory_request import HOST_PLACES, DeviceMap, MemoryRequest, Place, innermost_entry, module_prefix, parse_place
 
 CPU = torch.device("cpu")
 
 
-def whole_parts(model: Any) -> list[list[str]]:
-    """The names of the modules that must share a device, in the order of a pass. The vision tower's come last."""
-    names, base = {module: name for name, module in model.named_modules()}, model.base_model
-    first, last = [base.embed_tokens], [base.output_attn_res_norm, base.output_attn_res_proj, base.norm]
-    (first if model.all_tied_weights_keys else last).append(model.get_output_embeddings())
-    towers = list(base.vision_modules.modules().values())
-    parts = [first, *([layer] for layer in base.layers), last, towers]
-    return [own for part in parts if (own := [names[module] for module in part if module is not None])]
+def choose_devices(
+    model: PreTrainedModel, assignment: TensorAssignment, request: MemoryRequest, device_map: DeviceMap | None
+) -> dict[str, torch.device]:
+    """Return the devices by the names of modules. `device_map` is the map that transformers settled on.
+
+    The result is empty if the whole model runs on the CPU, or if it is distributed, so that transformers places it.
+    """
+    if device_map is None or request.distribution is not None:
+        return {}
+    if all(parse_place(place) in HOST_PLACES for place in device_map.values()):
+        return {}
+    if request.spreads_over_gpus:
+        return automatic_devices(model, assignment, gpu_budgets(request.gpu_limits))
+    return devices_from_map(model, device_map)
 
 
-def trunk_bytes(module: nn.Module, claims: TensorAssignment) -> int:
-    packed = (
-        entry for x in module.modules() if isinstance(x, PackedLinear) for entry in claims.projections[x].values()
-    )
-    plain = (x.nbytes if type(x) is nn.Parameter else x.numel() for x in module.parameters())  # a quantizer's: a byte
-    return sum(entry.nbytes for entry in packed) + sum(plain)
+def keep_named_experts_on_host(model: PreTrainedModel, request: MemoryRequest) -> None:
+    """Keep a GPU from caching a layer's packed experts if the map puts that very module on "cpu" or "disk"."""
+    host_prefixes = {module_prefix(name) for name, place in request.places.items() if place in HOST_PLACES}
+    for name, module in model.named_modules():
+        if isinstance(module, PackedExperts):
+            module.stays_on_host = module_prefix(name) in host_prefixes
+
+
+def module_groups(model: PreTrainedModel) -> list[list[str]]:
+    """Group the names of the modules that must share a device, in the order of a pass. Vision comes last."""
+    base_model = model.base_model
+    input_group = [base_model.embed_tokens]
+    layer_groups = [[layer] for layer in base_model.layers]
+    output_group = [base_model.output_attn_res_norm, base_model.output_attn_res_proj, base_model.norm]
+    vision_group = list(base_model.vision_modules.modules().values())
+    if model.all_tied_weights_keys:
+        input_group.append(model.get_output_embeddings())
+    else:
+        output_group.append(model.get_output_embeddings())
+
+    names = {module: name for name, module in model.named_modules()}
+    groups = []
+    for modules in (input_group, *layer_groups, output_group, vision_group):
+        group = [names[module] for module in modules if module is not None]
+        if group:
+            groups.append(group)
+    return groups
+
+
+# An automatic map
+
+
+def gpu_budgets(limits: Mapping[int, int]) -> dict[torch.device, int]:
+    """Return the bytes that each GPU may take. If `max_memory` names some GPUs, the others are not used."""
+    indices = sorted(limits) if limits else range(torch.cuda.device_count())
+    budgets = {}
+    for index in indices:
+        gpu = torch.device("cuda", index)
+        budgets[gpu] = min(free_gpu_memory(gpu), limits.get(index, UNLIMITED))
+    return budgets
 
 
 def automatic_devices(
-    model: Any, claims: TensorAssignment, rooms: Mapping[torch.device, int]
+    model: PreTrainedModel, assignment: TensorAssignment, budgets: Mapping[torch.device, int]
 ) -> dict[str, torch.device]:
-    """transformers would count packed matrices as floats, and the experts not at all."""
-    parts, cards, work = (
-        whole_parts(model),
-        list(rooms),
-        min_activation_bytes(model.config.get_text_config(), model.dtype),
-    )
-    sizes = [sum(trunk_bytes(model.get_submodule(name), claims) for name in part) for part in parts]
-    experts = sum(
-        entry.nbytes for banks in claims.experts.values() for bank in banks.values() for entry in bank.values()
-    )
-    places = spread(sizes, experts, [room - work for room in rooms.values()])
-    return {
-        name: CPU if card is None else cards[card] for part, card in zip(parts, places, strict=True) for name in part
-    }
+    """Spread the model over GPUs that have these budgets of bytes. What fits on none of them runs on the CPU.
 
+    transformers cannot do this, as it would count packed matrices as floats, and packed experts not at all.
+    """
+    groups = module_groups(model)
+    group_bytes = [sum(resident_bytes(model.get_submodule(name), assignment) for name in group) for group in groups]
+    banks = (bank for layer_banks in assignment.experts.values() for bank in layer_banks.values())
+    expert_bytes = sum(entry.nbytes for bank in banks for entry in bank.values())
+    activation_bytes = min_activation_bytes(model.config.get_text_config(), model.dtype)
+    gpu_indices = spread(group_bytes, expert_bytes, [budget - activation_bytes for budget in budgets.values()])
 
-def chosen_devices(model: Any, device_map: Mapping[str, Any]) -> dict[str, torch.device]:
-    """A part that the map puts on "cpu" or "disk" also runs on the CPU."""
-    given = {key: as_device(place) for key, place in device_map.items()}
+    gpus = list(budgets)
     devices: dict[str, torch.device] = {}
-    packed = {module_prefix(name) for name, x in model.named_modules() if isinstance(x, PackedExperts)}
-    trunk = {key: device for key, device in given.items() if device != CPU or module_prefix(key) not in packed}
-    for part in whole_parts(model):
-        inner = [key for key in trunk if module_prefix(key).startswith(tuple(map(module_prefix, part)))]
-        found = {innermost(trunk, name) for name in (*part, *inner)}
-        if len(found) > 1 or None in found:
-            raise ValueError(
-                f"device_map must give {' and '.join(part)} one device. Only MXFP4 experts may stay on the host"
-            )
-        devices |= dict.fromkeys(part, found.pop())
+    for group, gpu_index in zip(groups, gpu_indices, strict=True):
+        devices |= dict.fromkeys(group, CPU if gpu_index is None else gpus[gpu_index])
     return devices
 
 
-def as_device(place: Any) -> torch.device:
-    if parse_place(place) in HOST:
-        return CPU
-    device = torch.device("cuda", place) if isinstance(place, int) else torch.device(place)
-    return torch.device("cuda", torch.cuda.current_device()) if device == torch.device("cuda") else device
+def resident_bytes(module: nn.Module, assignment: TensorAssignment) -> int:
+    """Count the bytes that a module always takes on its device, which are all but those of its packed experts."""
+    total = 0
+    for submodule in module.modules():
+        if isinstance(submodule, PackedLinear):
+            total += sum(entry.nbytes for entry in assignment.projections[submodule].values())
+    for parameter in module.parameters():
+        # A weight that a quantizer will round has a class of its own, and counts as one byte a value.
+        total += parameter.nbytes if type(parameter) is nn.Parameter else parameter.numel()
+    return total
 
 
-def choose_devices(
-    model: Any, claims: TensorAssignment, request: MemoryRequest, device_map: Any
-) -> dict[str, torch.device]:
-    """From the map that transformers settled on. Empty if all is on the host, or if a mesh places it."""
-    for name, module in model.named_modules():
-        if isinstance(module, PackedExperts):
-            module.stays_on_host = any(
-                module_prefix(key) == module_prefix(name) and x in HOST for key, x in request.places.items()
+# The user's own map
+
+
+def devices_from_map(model: PreTrainedModel, device_map: DeviceMap) -> dict[str, torch.device]:
+    """Give each group of modules the device that the map names, or raise if it names several or none."""
+    experts_prefixes = {
+        module_prefix(name) for name, module in model.named_modules() if isinstance(module, PackedExperts)
+    }
+    requested = {}
+    for name, place in device_map.items():
+        device = compute_device(place)
+        # Packed experts may stay on the host while their layer runs on a GPU.
+        is_experts_on_host = device == CPU and module_prefix(name) in experts_prefixes
+        if not is_experts_on_host:
+            requested[name] = device
+
+    devices: dict[str, torch.device] = {}
+    for group in module_groups(model):
+        prefixes = tuple(module_prefix(name) for name in group)
+        inner_names = [name for name in requested if module_prefix(name).startswith(prefixes)]
+        group_device, *other_devices = {innermost_entry(requested, name) for name in (*group, *inner_names)}
+        if group_device is None or other_devices:
+            raise ValueError(
+                f"device_map must give {' and '.join(group)} one device. Only MXFP4 experts may stay on the host"
             )
-    if request.distribution is not None or all(parse_place(x) in HOST for x in (device_map or {}).values()):
-        return {}
-    if not request.is_automatic:
-        return chosen_devices(model, device_map)
-    cards = [torch.device("cuda", index) for index in sorted(request.gpu_limits) or range(torch.cuda.device_count())]
-    return automatic_devices(
-        model, claims, {x: min(free_gpu_memory(x), request.gpu_limits.get(x.index, UNLIMITED)) for x in cards}
-    )
+        devices |= dict.fromkeys(group, group_device)
+    return devices
 
 
-def finish_placement(model: Any, devices: Mapping[str, torch.device]) -> None:
-    """Move what is in no state dict. Nothing is left to accelerate's hooks: the model hands its tensors on itself."""
+def compute_device(place: Place) -> torch.device:
+    """Return the device that runs a module in this place. Unlike accelerate's, "cpu" and "disk" run it on the CPU."""
+    if parse_place(place) in HOST_PLACES:
+        return CPU
+    if isinstance(place, int):
+        return torch.device("cuda", place)
+    device = torch.device(place)
+    if device == torch.device("cuda"):
+        return torch.device("cuda", torch.cuda.current_device())
+    return device
+
+
+# After loading
+
+
+def finish_placement(model: PreTrainedModel, devices: Mapping[str, torch.device]) -> None:
+    """Move the buffers and the packed projections that transformers did not load, and so left behind.
+
+    accelerate's hooks are not needed, since the model itself moves its activations from one device to the next.
+    """
     for name, device in devices.items():
         for module in model.get_submodule(name).modules():
-            for key in module._non_persistent_buffers_set:
-                module._buffers[key] = module._buffers[key].to(device)
+            move_unsaved_buffers(module, device)
             if isinstance(module, PackedLinear):
                 module.follow_anchor()
     if len(set(devices.values())) > 1:
-        # On finding the string "cpu" here, PEFT would have accelerate place the model again.
-        model.hf_device_map = {name: x.index if x.type == "cuda" else x for name, x in devices.items()}
+        # The CPU stays a `torch.device`. On finding the string "cpu", PEFT would have accelerate place the model again.
+        model.hf_device_map = {
+            name: device.index if device.type == "cuda" else device for name, device in devices.items()
+        }

@@ -1,12 +1,16 @@
-"""Which weights of a model stay on disk, given its checkpoint, what the user asked for, and the free memory."""
+"""Choosing which of a model's weights stay on disk, given its checkpoint, the user's request and the free memory.
+
+This file measures the model and settles on a budget, which offload/budget.py then shares out. The *trunk* is every
+projection outside the routed experts, so each token reads all of it.
+"""
 
 import math
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 
 from ..network.experts import PackedExperts
 from ..network.linear import PackedLinear
@@ -26,116 +30,181 @@ from ..offload.disk_slots import room_for
 from ..offload.free_memory import free_memory
 from ..training.parallel import local_ranks
 from ..weights.headers import DTYPES, StoredTensor
-from .matching import VISION_PREFIXES, TensorAssignment
+from .matching import VISION_PREFIXES, StoredTensors, TensorAssignment
 from .memory_request import MemoryRequest
 
-USABLE_SHARE = 0.95  # of the free memory: a system that has to page is many times slower
-MOVABLE = (nn.Linear, PackedLinear, nn.Embedding)
-# These are small, and their weights are also read without calling them.
+USABLE_SHARE = 0.95  # The rest of the free memory is a margin, since a system that has to page is many times slower.
+MOVABLE_CLASSES = (nn.Linear, PackedLinear, nn.Embedding)  # A quantizer's subclasses of these cannot stay on disk.
+# These projections are small, and other modules read their weights without calling them.
 ALWAYS_IN_MEMORY = ("kv_b_proj", "_res_proj")
+FILE_SPACING = 1 << 48  # This is more bytes than any file has.
 
 
-def entries_of(name: str, module: nn.Module, claims: TensorAssignment) -> list[StoredTensor]:
-    if isinstance(module, PackedLinear):
-        return list(claims.projections[module].values())
-    return [claims.tensors[f"{name}.weight"]]
+def plan_host_memory(
+    model: PreTrainedModel,
+    assignment: TensorAssignment,
+    stored: StoredTensors,
+    dtype: torch.dtype,
+    request: MemoryRequest,
+) -> tuple[MemoryPlan, ActivationMemory | None]:
+    """Plan the host's memory for a model on the meta device, and return the plan and the estimates for its passes.
+
+    The estimates are None for a toy model, whose passes are not counted.
+    """
+    num_local_ranks, world_size = local_ranks()
+    # The ranks on one machine share its free memory and their mappings, but `max_memory` is a limit for each.
+    ranks_in_budget = num_local_ranks if request.host_limit is None else 1
+    movable = movable_on_host(model, assignment, request, ranks_in_budget)
+
+    activations = ActivationMemory(model.config.get_text_config(), dtype.itemsize)
+    stored_bytes = sum(entry.nbytes for entry in stored.values())
+    working_bytes = activations.least(stored_bytes, len(stored))
+    is_toy = working_bytes == 0
+
+    is_distributed = request.distribution is not None
+    if is_distributed and torch.accelerator.is_available():
+        weight_bytes = 0  # transformers puts the rest of the model on the GPUs.
+    else:
+        weight_bytes = unmovable_bytes(model, assignment, {part.name for part in movable}, request)
+    if is_distributed:
+        weight_bytes = weight_bytes * ranks_in_budget // world_size
+    fixed_bytes = ranks_in_budget * working_bytes + weight_bytes
+
+    budget = choose_budget(movable, fixed_bytes, request.host_limit, AMPLE_CHUNK_TOKENS * activations.per_token)
+    plan = plan_memory(movable, fixed_bytes, budget, 0 if is_toy else activations.room(budget))
+    plan.spare //= ranks_in_budget
+    return plan, None if is_toy else activations
 
 
-def experts_part(name: str, banks: Mapping[str, Mapping[str, StoredTensor]], count: int) -> MovableWeights:
-    entries = [entry for bank in banks.values() for entry in bank.values()]
-    files = {path: index << 48 for index, path in enumerate({entry.path for entry in entries})}
-    spans = np.array([(files[x.path] + x.start, files[x.path] + x.end) for x in entries]).reshape(
-        len(banks), count, -1, 2
-    )
-    starts, ends = np.sort(np.concatenate(spans, axis=1), axis=1).transpose(2, 0, 1)
-    sizes, gaps = (ends - starts).sum(1), (starts[:, 1:] != ends[:, :-1]).sum(1)
-    return MovableWeights(
-        name, WeightKind.EXPERTS, int(sizes.sum()), room_for(int(sizes.max()), int(gaps.max()) + 1), experts=count
-    )
+# Measuring the weights
 
 
-def movable_parts(model: Any, claims: TensorAssignment, with_trunk: bool) -> Iterator[MovableWeights]:
-    """In the order in which a pass uses them."""
-    tied = {name.removesuffix(".weight") for pair in model.all_tied_weights_keys.items() for name in pair}
+def movable_on_host(
+    model: PreTrainedModel, assignment: TensorAssignment, request: MemoryRequest, ranks_in_budget: int
+) -> list[MovableWeights]:
+    """List the host's weights that can stay on disk, each with the place that the user chose for it, if any."""
+    share: float = 1
+    if request.distribution is not None:
+        # With expert parallelism, each rank reads only its own part of the experts.
+        share = min(1, ranks_in_budget / getattr(request.distribution.config, "ep_size", 1))
+    # In a distributed model, transformers places everything but the packed experts.
+    parts = movable_weights(model, assignment, only_packed_experts=request.distribution is not None)
+    return [
+        part._replace(place=request.host_place_of(part.name), nbytes=math.ceil(part.nbytes * share))
+        for part in parts
+        if part.experts or request.is_on_host(part.name)  # The host holds packed experts even if they run on a GPU.
+    ]
+
+
+def movable_weights(
+    model: PreTrainedModel, assignment: TensorAssignment, only_packed_experts: bool
+) -> Iterator[MovableWeights]:
+    """Yield the weights that can stay on disk, in the order in which a pass uses them."""
+    tied_modules = {name.removesuffix(".weight") for pair in model.all_tied_weights_keys.items() for name in pair}
     for name, module in model.named_modules():
         if isinstance(module, PackedExperts):
-            yield experts_part(name, claims.experts[module], module.count)
-        elif with_trunk and type(module) in MOVABLE and name not in tied and not name.endswith(ALWAYS_IN_MEMORY):
-            if name.startswith(VISION_PREFIXES):
-                continue
-            entries = entries_of(name, module, claims)
-            nbytes = sum(x.nbytes for x in entries) if isinstance(module, PackedLinear) else module.weight.nbytes
-            if isinstance(module, nn.Embedding):
-                yield MovableWeights(name, WeightKind.EMBEDDINGS, nbytes, 0)
-            else:
-                yield MovableWeights(
-                    name, WeightKind.EXPERTS if ".experts." in name else WeightKind.TRUNK, nbytes, slot_size(entries)
-                )
+            yield measure_experts(name, assignment.experts[module], module.count)
+        elif not only_packed_experts and type(module) in MOVABLE_CLASSES:
+            is_excluded = name in tied_modules or name.endswith(ALWAYS_IN_MEMORY) or name.startswith(VISION_PREFIXES)
+            if not is_excluded:
+                yield measure_matrix(name, module, assignment)
 
 
-def fixed_bytes(model: Any, claims: TensorAssignment, movable: set[str], request: MemoryRequest) -> int:
-    """Of the host's weights that cannot stay on disk. One that a quantizer will round counts as a byte a value."""
-    total = sum(
-        entry.nbytes
-        for name, module in model.named_modules()
-        if isinstance(module, PackedLinear) and name not in movable and request.is_on_host(name)
-        for entry in claims.projections[module].values()
-    )
+def measure_matrix(
+    name: str, module: nn.Linear | PackedLinear | nn.Embedding, assignment: TensorAssignment
+) -> MovableWeights:
+    """Find the bytes of one matrix in memory, and those of a slot to read it through."""
+    if isinstance(module, nn.Embedding):
+        return MovableWeights(name, WeightKind.EMBEDDINGS, module.weight.nbytes, 0)  # They are read by the row.
+    entries = stored_matrix(name, module, assignment)
+    # A packed matrix is used as it is stored, but floats are cast to the model's dtype.
+    nbytes = sum(entry.nbytes for entry in entries) if isinstance(module, PackedLinear) else module.weight.nbytes
+    kind = WeightKind.EXPERTS if ".experts." in name else WeightKind.TRUNK
+    return MovableWeights(name, kind, nbytes, slot_size(entries))
+
+
+def stored_matrix(name: str, module: nn.Module, assignment: TensorAssignment) -> list[StoredTensor]:
+    """Return where a module's matrix is stored: in one float tensor, or in its codes and its scales."""
+    if isinstance(module, PackedLinear):
+        return list(assignment.projections[module].values())
+    return [assignment.state_dict[f"{name}.weight"]]
+
+
+def measure_experts(name: str, banks: Mapping[str, StoredTensors], num_experts: int) -> MovableWeights:
+    """Find the bytes of a layer's packed experts, and those of a slot that any one of them can be read into.
+
+    A slot needs padding for each run of adjacent bytes, so its size depends on how scattered an expert's tensors are.
+    """
+    entries = [entry for bank in banks.values() for entry in bank.values()]
+    # The files get addresses far apart, so that tensors in different files never seem to be adjacent.
+    paths = {entry.path for entry in entries}
+    bases = {path: index * FILE_SPACING for index, path in enumerate(paths)}
+    spans = np.array([(bases[entry.path] + entry.start, bases[entry.path] + entry.end) for entry in entries])
+
+    spans_by_bank = spans.reshape(len(banks), num_experts, -1, 2)
+    spans_by_expert = np.sort(np.concatenate(spans_by_bank, axis=1), axis=1)  # [experts, tensors, start and end]
+    starts = spans_by_expert[..., 0]
+    ends = spans_by_expert[..., 1]
+    expert_bytes = (ends - starts).sum(axis=1)
+    num_runs = 1 + (starts[:, 1:] != ends[:, :-1]).sum(axis=1)
+
+    slot_bytes = room_for(int(expert_bytes.max()), int(num_runs.max()))
+    return MovableWeights(name, WeightKind.EXPERTS, int(expert_bytes.sum()), slot_bytes, experts=num_experts)
+
+
+def unmovable_bytes(
+    model: PreTrainedModel, assignment: TensorAssignment, movable_names: set[str], request: MemoryRequest
+) -> int:
+    """Count the bytes of the host's weights that cannot stay on disk."""
+    total = 0
+    for name, module in model.named_modules():
+        if isinstance(module, PackedLinear) and name not in movable_names and request.is_on_host(name):
+            total += sum(entry.nbytes for entry in assignment.projections[module].values())
+
     for name, tensor in model.state_dict(keep_vars=True).items():
-        if name in claims.tensors and name.rpartition(".")[0] not in movable and request.is_on_host(name):
-            if name.startswith(VISION_PREFIXES) and DTYPES[claims.tensors[name].dtype] == tensor.dtype:
-                continue  # mapped, and not touched until an image needs it
-            is_plain = type(tensor) in (torch.Tensor, nn.Parameter)
-            total += math.prod(claims.tensors[name].shape) * (tensor.element_size() if is_plain else 1)
+        entry = assignment.state_dict.get(name)
+        module_name, _, _ = name.rpartition(".")
+        if entry is None or module_name in movable_names or not request.is_on_host(name):
+            continue
+        if name.startswith(VISION_PREFIXES) and DTYPES[entry.dtype] == tensor.dtype:
+            continue  # It is mapped, and not touched until an image needs it.
+        # A weight that a quantizer will round has a class of its own, and counts as one byte a value.
+        is_plain = type(tensor) in (torch.Tensor, nn.Parameter)
+        bytes_per_value = tensor.element_size() if is_plain else 1
+        total += math.prod(entry.shape) * bytes_per_value
     return total
 
 
-def plan_model(
-    model: Any, claims: TensorAssignment, stored: Mapping[str, StoredTensor], dtype: torch.dtype, request: MemoryRequest
-) -> tuple[MemoryPlan, ActivationMemory | None]:
-    """For a model on the meta device. With a mesh, transformers places the trunk."""
-    (local, world), mesh = local_ranks(), request.distribution
-    # The ranks on one machine share its free memory and their mappings. `max_memory` is for each.
-    sharers = local if request.limit is None else 1
-    own = min(1, sharers / getattr(mesh.config, "ep_size", 1)) if mesh else 1
-    parts = [
-        part._replace(place=request.place_of(part.name), nbytes=math.ceil(part.nbytes * own))
-        for part in movable_parts(model, claims, with_trunk=not mesh)
-        if part.experts or request.is_on_host(part.name)
-    ]
-    work = ActivationMemory(model.config.get_text_config(), dtype.itemsize)
-    reserve = work.least(sum(entry.nbytes for entry in stored.values()), len(stored))
-    unmoved = (
-        0
-        if mesh and torch.accelerator.is_available()
-        else fixed_bytes(model, claims, {part.name for part in parts}, request)
-    )
-    fixed = sharers * reserve + (unmoved * sharers // world if mesh else unmoved)
-    budget = choose_budget(parts, fixed, request.limit, AMPLE_CHUNK_TOKENS * work.per_token)
-    plan = plan_memory(parts, fixed, budget, work.room(budget) if reserve else 0)
-    plan.spare //= sharers
-    return plan, work if reserve else None
+# The budget
 
 
-def choose_budget(parts: list[MovableWeights], fixed: int, limit: int | None, work_room: int) -> int:
-    free, least = int(free_memory() * USABLE_SHARE), least_budget(parts, fixed)
-    has_choices = any(part.place == "cpu" for part in parts)
-    if limit is not None and limit < least:
-        remark = ', with all that device_map puts on "cpu"' if has_choices else ""
+def choose_budget(movable: Sequence[MovableWeights], fixed_bytes: int, limit: int | None, prompt_bytes: int) -> int:
+    """Return the smaller of the free memory and the user's limit, or raise if the model cannot run in that.
+
+    `prompt_bytes` is the room for the activations of a long prompt.
+    """
+    available = int(free_memory() * USABLE_SHARE)
+    min_budget = least_budget(movable, fixed_bytes)
+    has_cpu_entries = any(part.place == "cpu" for part in movable)
+    if limit is not None and limit < min_budget:
+        remark = ', with all that device_map puts on "cpu"' if has_cpu_entries else ""
         raise ValueError(
-            f"max_memory is {format_bytes(limit)}, and this model needs at least {least:,} bytes{remark}. "
-            f"Give it {rounded_up(least)} or more"
+            f"max_memory is {format_bytes(limit)}, and this model needs at least {min_budget:,} bytes{remark}. "
+            f"Give it {format_size_rounded_up(min_budget)} or more"
         )
-    if has_choices:  # what the user put on "cpu" is mapped, and the system pages it if need be
-        free = max(free, least_budget(parts, fixed, RING_SLOTS) + work_room)
-    if free < least:
+    if has_cpu_entries:
+        # What the user put on "cpu" is mapped even if it does not fit, and the system pages it as needed.
+        available = max(available, least_budget(movable, fixed_bytes, RING_SLOTS) + prompt_bytes)
+    if available < min_budget:
         raise ValueError(
-            f"This machine or container has {format_bytes(free)} of memory to spare, "
-            f"and this model needs at least {rounded_up(least)}"
+            f"This machine or container has {format_bytes(available)} of memory to spare, "
+            f"and this model needs at least {format_size_rounded_up(min_budget)}"
         )
-    return free if limit is None else min(free, limit)
+    return available if limit is None else min(available, limit)
 
 
-def rounded_up(count: int) -> str:
-    """As `max_memory` reads it."""
-    return f"{-(-count // 10**6)}MB" if count > 10**7 else f"{-(-count // 1000)}KB"
+def format_size_rounded_up(num_bytes: int) -> str:
+    """Spell a size so that it is enough if the user copies it into `max_memory`."""
+    if num_bytes > 10**7:
+        return f"{math.ceil(num_bytes / 10**6)}MB"
+    return f"{math.ceil(num_bytes / 1000)}KB"

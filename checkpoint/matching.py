@@ -1,11 +1,17 @@
-"""Fitting a model to a checkpoint: what is packed, and whether every tensor is there."""
+"""Fitting a model to a checkpoint's headers: which matrices are packed, and whether every tensor is there.
+
+A matrix is *packed* if it is stored as low-bit codes and their scales, and not as floats. The full checkpoint has
+half a million tensors, so the loops that visit each one must stay cheap.
+"""
 
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 
+from ..configuration_kimi_k3 import KimiK3TextConfig
 from ..network.experts import FloatExperts, PackedExperts
 from ..network.linear import PackedLinear
 from ..network.moe import LatentMoE
@@ -14,120 +20,213 @@ from ..weights.headers import DTYPE_NAMES, DTYPES, CheckpointError, StoredTensor
 from .quirks import has_free_shape, strip_model_prefix
 
 StoredTensors = dict[str, StoredTensor]
+# The dtype and the shape that a tensor must have. A dtype of None allows any float, and a shape of None any shape.
+Requirement = tuple[torch.dtype | None, tuple[int, ...] | None]
 
 VISION_PREFIXES = ("vision_tower.", "mm_projector.")
 HEAD_PREFIX = "lm_head."
-OTHER_FORMATS = {
+# A tensor whose name ends like this gives away a format that is not implemented.
+UNSUPPORTED_FORMATS = {
     "_global_scale": "NVFP4",
     ".weight_scale_2": "NVFP4",
     ".weight_scale_inv": "FP8",
 }
-
-
-def list_names(names: Iterable[str]) -> str:
-    ordered = sorted(names)
-    return ", ".join(ordered[:3]) + (f" and {len(ordered) - 3:,} more" if len(ordered) > 3 else "")
+MAX_LISTED_NAMES = 3
 
 
 class TensorAssignment(NamedTuple):
-    """Where each part of a model lies in the files."""
+    """Where each part of a model lies in the checkpoint's files. Every stored tensor is in exactly one field."""
 
-    tensors: StoredTensors  # of the state dict, under the model's names
-    experts: dict[PackedExperts, dict[str, StoredTensors]]
-    projections: dict[PackedLinear, StoredTensors]  # codes and scales
-    carried: StoredTensors  # not run, and saved again as they came
+    state_dict: StoredTensors  # These are the float parameters and buffers, under the model's names.
+    experts: dict[PackedExperts, dict[str, StoredTensors]]  # For "w1", "w2" and "w3", each expert's codes and scales.
+    projections: dict[PackedLinear, StoredTensors]  # Each has its codes, and then its scales.
+    carried: StoredTensors  # The model does not run these, and saves them again as they came.
 
 
 class Inventory:
-    """The checkpoint's tensors that no part of the model has claimed yet."""
+    """The checkpoint's tensors that no part of the model has claimed yet. Names may have any class's prefix."""
 
-    def __init__(self, entries: Mapping[str, StoredTensor]) -> None:
-        marks = tuple(OTHER_FORMATS)
-        for name in entries:
-            if name.endswith(marks):
-                kind = next(kind for suffix, kind in OTHER_FORMATS.items() if name.endswith(suffix))
-                raise CheckpointError(f"{name} in {entries[name].path} marks {kind}, which is not implemented")
-        self.entries = {strip_model_prefix(name): entry for name, entry in entries.items()}
-        if len(self.entries) < len(entries):
+    def __init__(self, stored: Mapping[str, StoredTensor]) -> None:
+        check_formats_are_supported(stored)
+        self.unclaimed = {strip_model_prefix(name): entry for name, entry in stored.items()}
+        if len(self.unclaimed) < len(stored):
             raise CheckpointError("The checkpoint holds some tensors twice, with and without `language_model.`")
 
     def __contains__(self, name: str) -> bool:
-        return strip_model_prefix(name) in self.entries
+        return strip_model_prefix(name) in self.unclaimed
 
-    def format_of(self, module: str) -> Format | None:
-        """Only its scales mark a prepared matrix, and their rank tells the two forms apart."""
-        if scales := self.entries.get(strip_model_prefix(f"{module}.weight.qs")):
+    def has_prefix(self, prefixes: tuple[str, ...]) -> bool:
+        return any(name.startswith(prefixes) for name in self.unclaimed)
+
+    def format_of(self, module_name: str) -> Format | None:
+        """Return the packed format of a projection, or None if it is stored as floats."""
+        # Only its scales set a prepared matrix apart. int8 has one for each row, and int4 one for each group in a row.
+        scales = self.unclaimed.get(strip_model_prefix(f"{module_name}.weight.qs"))
+        if scales is not None:
             return INT8 if len(scales.shape) < 2 else INT4
-        return MXFP4 if f"{module}.weight_packed" in self else None
+        return MXFP4 if f"{module_name}.weight_packed" in self else None
 
-    def claim(self, specs: Mapping[str, tuple[torch.dtype | None, tuple[int, ...] | None]]) -> StoredTensors:
-        """Take these tensors. A dtype of None means any float, and a shape of None is not checked."""
-        found = {name: self.entries.pop(strip_model_prefix(name), None) for name in specs}
-        if missing := [name for name, entry in found.items() if entry is None]:
+    def claim(self, requirements: Mapping[str, Requirement]) -> StoredTensors:
+        """Take these tensors, in this order. Raise if one is missing, or has the wrong dtype or shape."""
+        claimed = {}
+        missing = []
+        for name in requirements:
+            entry = self.unclaimed.pop(strip_model_prefix(name), None)
+            if entry is None:
+                missing.append(name)
+            else:
+                claimed[name] = entry
+        if missing:
             raise CheckpointError(f"The checkpoint lacks {list_names(missing)}")
-        entries = {name: entry for name, entry in found.items() if entry is not None}
-        for name, entry in reversed(entries.items()):  # scales first, since they decide what their codes must be
-            dtype, shape = specs[name]
-            if not (DTYPES[entry.dtype] == dtype if dtype else DTYPES[entry.dtype].is_floating_point):
-                needed = DTYPE_NAMES[dtype] if dtype else "a float"
-                remark = f", and there is no {name}.qs" if entry.dtype == "U8" and name.endswith(".weight") else ""
-                raise CheckpointError(f"{name} in {entry.path} is {entry.dtype}, not {needed}{remark}")
-            if shape not in (None, entry.shape):
+
+        # Going backwards checks scales before their codes, since the scales decide what the codes must be.
+        for name, entry in reversed(claimed.items()):
+            dtype, shape = requirements[name]
+            stored_dtype = DTYPES[entry.dtype]
+            has_right_dtype = stored_dtype.is_floating_point if dtype is None else stored_dtype == dtype
+            if not has_right_dtype:
+                raise wrong_dtype_error(name, entry, dtype)
+            if shape is not None and shape != entry.shape:
                 raise CheckpointError(
-                    f"{name} in {entry.path} has the shape {list(entry.shape)}, "
-                    f"and the config needs {list(shape or ())}"
+                    f"{name} in {entry.path} has the shape {list(entry.shape)}, and the config needs {list(shape)}"
                 )
-        return entries
+        return claimed
 
-    def take_all(self, prefixes: tuple[str, ...]) -> dict[str, StoredTensor]:
-        return {name: self.entries.pop(name) for name in [name for name in self.entries if name.startswith(prefixes)]}
+    def claim_by_prefix(self, prefixes: tuple[str, ...]) -> StoredTensors:
+        """Take every tensor whose name starts with one of these, unchecked."""
+        names = [name for name in self.unclaimed if name.startswith(prefixes)]
+        return {name: self.unclaimed.pop(name) for name in names}
+
+    def check_all_claimed(self) -> None:
+        if self.unclaimed:
+            reason = ", as tie_word_embeddings is set" if f"{HEAD_PREFIX}weight" in self else ""
+            raise CheckpointError(f"The config has no place for the checkpoint's {list_names(self.unclaimed)}{reason}")
 
 
-def match(model: Any, stored: StoredTensors, dtype: torch.dtype) -> TensorAssignment:
-    """Give every stored tensor to the state dict, to a packed matrix or to those carried, or raise."""
+def match_tensors(model: PreTrainedModel, stored: StoredTensors, dtype: torch.dtype) -> TensorAssignment:
+    """Reshape a model on the meta device after a checkpoint, and assign every stored tensor to a part of it.
+
+    The model gets packed modules where the checkpoint has packed matrices, and loses its vision tower if the
+    checkpoint has none. Any other difference between the two raises a `CheckpointError`.
+    """
     inventory = Inventory(stored)
-    if hasattr(model, "vision_tower") and not any(name.startswith(VISION_PREFIXES) for name in inventory.entries):
-        model.vision_tower = model.mm_projector = None
+    if hasattr(model, "vision_tower") and not inventory.has_prefix(VISION_PREFIXES):
+        model.vision_tower = None
+        model.mm_projector = None
     follow_packing(model, inventory, dtype)
-    wanted = {name: tensor for name, tensor in model.state_dict().items() if name not in model.all_tied_weights_keys}
-    entries = inventory.claim({name: (None, None if has_free_shape(name) else x.shape) for name, x in wanted.items()})
-    banks, projections = {}, {}
+
+    state_dict = inventory.claim(state_dict_requirements(model))
+    experts = {}
+    projections = {}
     for name, module in model.named_modules():
+        prefix = f"{name}."
         if isinstance(module, PackedExperts):
-            banks[module] = {part: inventory.claim(module.tensor_specs(f"{name}.", part)) for part in module.shapes}
+            experts[module] = {matrix: inventory.claim(module.tensor_specs(prefix, matrix)) for matrix in module.shapes}
         elif isinstance(module, PackedLinear):
-            projections[module] = inventory.claim(module.tensor_specs(f"{name}."))
-    unused = () if getattr(model, "vision_tower", None) else VISION_PREFIXES
-    carried = inventory.take_all(unused if model.can_generate() else (*unused, HEAD_PREFIX))
-    if inventory.entries:
-        reason = ", as tie_word_embeddings is set" if f"{HEAD_PREFIX}weight" in inventory else ""
-        raise CheckpointError(f"The config has no place for the checkpoint's {list_names(inventory.entries)}{reason}")
-    return TensorAssignment(entries, banks, projections, carried)
+            projections[module] = inventory.claim(module.tensor_specs(prefix))
+    carried = inventory.claim_by_prefix(carried_prefixes(model))
+    inventory.check_all_claimed()
+    return TensorAssignment(state_dict, experts, projections, carried)
 
 
-def follow_packing(model: Any, inventory: Inventory, dtype: torch.dtype) -> None:
-    """Pack what the files have packed. The config's own list of packed layers is wrong in the released files."""
-    config = model.config.get_text_config()
+def state_dict_requirements(model: PreTrainedModel) -> dict[str, Requirement]:
+    """List the float tensors that a checkpoint must have. A head that is tied to the embeddings is not stored."""
+    return {
+        name: (None, None if has_free_shape(name) else tensor.shape)
+        for name, tensor in model.state_dict().items()
+        if name not in model.all_tied_weights_keys
+    }
+
+
+def carried_prefixes(model: PreTrainedModel) -> tuple[str, ...]:
+    """Return the prefixes of the parts that a checkpoint may have, though this model does not run them."""
+    prefixes: list[str] = []
+    if getattr(model, "vision_tower", None) is None:
+        prefixes += VISION_PREFIXES
+    if not model.can_generate():
+        prefixes.append(HEAD_PREFIX)
+    return tuple(prefixes)
+
+
+# Packed modules
+
+
+def follow_packing(model: PreTrainedModel, inventory: Inventory, dtype: torch.dtype) -> None:
+    """Replace modules, so that the model has packed exactly what the files have packed.
+
+    The config has its own list of packed layers, but in the released checkpoint that list is wrong.
+    """
+    config: KimiK3TextConfig = model.config.get_text_config()
     with torch.device("meta"):
         for name, module in list(model.named_modules()):
             if isinstance(module, LatentMoE):
-                first = f"{name}.experts.0.w1"
-                packed = f"{first}.weight_packed" in inventory or f"{first}.weight_scale" in inventory
-                kind = PackedExperts if packed else FloatExperts if f"{first}.weight" in inventory else None
-                if kind is not None and not isinstance(module.experts, kind):
-                    module.experts = kind(config).to(dtype)
-            elif isinstance(module, nn.Linear) and ".experts." not in name and (format := inventory.format_of(name)):
-                if not format.fits(module.in_features):
-                    raise CheckpointError(
-                        f"{name}.{format.suffixes[1]} marks {format.name}, which needs a multiple of {format.group} "
-                        f"columns, and the config gives {module.in_features}"
-                    )
-                model.set_submodule(name, PackedLinear(module.in_features, module.out_features, format, dtype))
+                experts_class = stored_experts_class(name, inventory)
+                if experts_class is not None and not isinstance(module.experts, experts_class):
+                    module.experts = experts_class(config).to(dtype)
+            elif isinstance(module, nn.Linear) and ".experts." not in name:
+                format = inventory.format_of(name)
+                if format is not None:
+                    model.set_submodule(name, packed_projection(name, module, format, dtype))
     describe_packing(model)
 
 
-def describe_packing(model: Any) -> None:
-    """Make the config say whether anything is MXFP4."""
+def stored_experts_class(moe_name: str, inventory: Inventory) -> type[PackedExperts | FloatExperts] | None:
+    """Tell from a layer's first expert how all its experts are stored. If that one is missing, return None."""
+    first_matrix = f"{moe_name}.experts.0.w1"
+    if f"{first_matrix}.weight_packed" in inventory or f"{first_matrix}.weight_scale" in inventory:
+        return PackedExperts
+    if f"{first_matrix}.weight" in inventory:
+        return FloatExperts
+    return None
+
+
+def packed_projection(name: str, linear: nn.Linear, format: Format, dtype: torch.dtype) -> PackedLinear:
+    """Make the packed module, with no weights yet, that takes the place of a float projection."""
+    if not format.fits(linear.in_features):
+        _, scales_suffix = format.suffixes
+        raise CheckpointError(
+            f"{name}.{scales_suffix} marks {format.name}, which needs a multiple of {format.group} columns, "
+            f"and the config gives {linear.in_features}"
+        )
+    return PackedLinear(linear.in_features, linear.out_features, format, dtype)
+
+
+def describe_packing(model: PreTrainedModel) -> None:
+    """Make the config say whether any of the model's weights are MXFP4. A description that it has already is kept."""
     config = model.config.get_text_config()
-    packed = any(isinstance(x, PackedExperts) or getattr(x, "format", None) is MXFP4 for x in model.modules())
-    config.packed_format = (config.packed_format or MXFP4_DESCRIPTION) if packed else None
+    if not any(map(is_mxfp4, model.modules())):
+        config.packed_format = None
+    elif not config.packed_format:
+        config.packed_format = MXFP4_DESCRIPTION
+
+
+def is_mxfp4(module: nn.Module) -> bool:
+    return isinstance(module, PackedExperts) or getattr(module, "format", None) is MXFP4
+
+
+# Errors
+
+
+def check_formats_are_supported(stored: Mapping[str, StoredTensor]) -> None:
+    suffixes = tuple(UNSUPPORTED_FORMATS)
+    for name in stored:
+        if name.endswith(suffixes):
+            format_name = next(UNSUPPORTED_FORMATS[suffix] for suffix in suffixes if name.endswith(suffix))
+            raise CheckpointError(f"{name} in {stored[name].path} marks {format_name}, which is not implemented")
+
+
+def wrong_dtype_error(name: str, entry: StoredTensor, required: torch.dtype | None) -> CheckpointError:
+    required_name = "a float" if required is None else DTYPE_NAMES[required]
+    message = f"{name} in {entry.path} is {entry.dtype}, not {required_name}"
+    if entry.dtype == "U8" and name.endswith(".weight"):  # It looks like a prepared matrix that has lost its scales.
+        message += f", and there is no {name}.qs"
+    return CheckpointError(message)
+
+
+def list_names(names: Iterable[str]) -> str:
+    """Give the first few names for an error message, and count the rest."""
+    ordered = sorted(names)
+    text = ", ".join(ordered[:MAX_LISTED_NAMES])
+    if len(ordered) > MAX_LISTED_NAMES:
+        text += f" and {len(ordered) - MAX_LISTED_NAMES:,} more"
+    return text

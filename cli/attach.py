@@ -1,65 +1,56 @@
-"""`kimi-k3 attach`: our code beside links to a checkpoint's data."""
+"""`kimi-k3 attach`: making a remote-code checkpoint out of our code and links to another checkpoint's weights."""
 
 import argparse
-import json
-import shutil
-from collections.abc import Callable
 from pathlib import Path
 
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME
 
 from ..checkpoint.saving import weight_files
-from ..checkpoint.staging import staged_with_code
-from ..remote_code import PROCESSOR_FILE, TOKENIZER_MAP, auto_map, write_processor
-from ..tokenization_kimi import VOCAB_FILE, TikTokenTokenizer
-from .source import find, load_model, output_folder, read_json, shard_files
-
-# Copied and not linked, because users edit them.
-SETTINGS = ("generation_config.json", "added_tokens.json", "special_tokens_map.json")
+from ..checkpoint.staging import staged_with_code, update_code
+from ..tokenization_kimi import VOCAB_FILE
+from .settings import copy_config, copy_tokenizer_and_settings
+from .source import find_checkpoint, load_model, output_folder, shard_paths
 
 
 def attach(args: argparse.Namespace) -> None:
-    """On a folder that is attached to SOURCE already, only the code is written again."""
-    source = find(args.source)
+    """Attach OUT to SOURCE. If it is attached already, only its code is written again."""
+    source = find_checkpoint(args.source)
     out = output_folder(args.out, source)
-    is_new = not out.exists() or (out.is_dir() and not any(out.iterdir()))
-    if not is_new and not (out.is_dir() and is_attached(source, out)):
+    is_new = is_missing_or_empty(out)
+    if not is_new and not is_attached(out, source):
         raise FileExistsError(f"{out} exists, and is neither empty nor attached to {source}")
+    # Loading the model checks the whole source before anything is written.
     model_type = load_model(source, backend="torch", device_map="cpu").config.model_type
+
+    if not is_new:
+        update_code(out)
+        print(f"Brought the code in {out} up to date")
+        return
+
     with staged_with_code(out) as scratch:
-        if is_new:
-            for path in *shard_files(source), *source.glob(SAFE_WEIGHTS_INDEX_NAME):
-                link(path, scratch / path.name)
-            copy_tokenizer_and_settings(source, scratch, link)
-            copy_config(source, scratch, model_type)
-    remark = "" if (out / VOCAB_FILE).exists() else f", with no tokenizer: {source} has no {VOCAB_FILE}"
-    print(f"Attached {out}{remark}" if is_new else f"Brought the code in {out} up to date")
+        for path in [*shard_paths(source), *source.glob(SAFE_WEIGHTS_INDEX_NAME)]:
+            link(path, scratch / path.name)
+        copy_tokenizer_and_settings(source, scratch, copy_vocabulary=link)
+        copy_config(source, scratch, model_type)
+    if (out / VOCAB_FILE).exists():
+        print(f"Attached {out}")
+    else:
+        print(f"Attached {out}, with no tokenizer: {source} has no {VOCAB_FILE}")
 
 
 def link(original: Path, path: Path) -> None:
     path.symlink_to(original.resolve())
 
 
-def is_attached(source: Path, out: Path) -> bool:
-    links = [out / name for name in weight_files(out)]
-    return bool(links) and all(link.is_symlink() and link.resolve() == (source / link.name).resolve() for link in links)
+def is_missing_or_empty(folder: Path) -> bool:
+    return not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
 
 
-def copy_tokenizer_and_settings(source: Path, out: Path, place_vocabulary: Callable[[Path, Path], object]) -> None:
-    for name in SETTINGS:
-        if (source / name).exists():
-            shutil.copyfile(source / name, out / name)
-    if (source / VOCAB_FILE).exists():
-        place_vocabulary(source / VOCAB_FILE, out / VOCAB_FILE)
-        name = TikTokenTokenizer.__name__
-        copy_json(source, out, "tokenizer_config.json", tokenizer_class=name, auto_map=TOKENIZER_MAP)
-        write_processor(out, read_json(source / PROCESSOR_FILE) if (source / PROCESSOR_FILE).exists() else {})
-
-
-def copy_config(source: Path, out: Path, model_type: str) -> None:
-    copy_json(source, out, "config.json", model_type=model_type, auto_map=auto_map(model_type))
-
-
-def copy_json(source: Path, target: Path, name: str, **changes: object) -> None:
-    keys = read_json(source / name) if (source / name).exists() else {}
-    (target / name).write_text(json.dumps(keys | changes, indent=2) + "\n")
+def is_attached(out: Path, source: Path) -> bool:
+    """Tell whether a folder has weight files, and each is a link to the source's file of the same name."""
+    if not out.is_dir():
+        return False
+    paths = [out / name for name in weight_files(out)]
+    if not paths:
+        return False
+    return all(path.is_symlink() and path.resolve() == (source / path.name).resolve() for path in paths)

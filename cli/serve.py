@@ -1,4 +1,7 @@
-"""`kimi-k3 serve`. The model runs on the main thread, where a signal can end a long pass."""
+"""`kimi-k3 serve`: starting and stopping the server.
+
+HTTP is served from a thread of its own. The model runs on the main thread, where a signal can end a long pass.
+"""
 
 import argparse
 import atexit
@@ -10,13 +13,13 @@ import socket
 import threading
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from ..offload.budget import AMPLE_CHUNK_TOKENS, MIN_CHUNK_TOKENS
-from .source import find, load_processor, load_to_run
+from .source import find_checkpoint, load_model_from_args, load_processor
 
 try:
     import uvicorn
+    from fastapi import FastAPI
 
     from ..server.app import build_app, is_loopback
     from ..server.engine import Engine
@@ -24,68 +27,106 @@ try:
 except ImportError as error:
     raise ValueError(f"serve needs FastAPI and uvicorn, from the extra [serve] ({error})") from error
 
-KEY_VARIABLE = "KIMI_K3_API_KEY"
-DEFAULT_CONTEXT = 131072
-SIGNALS = (signal.SIGTERM, signal.SIGINT)
+API_KEY_VARIABLE = "KIMI_K3_API_KEY"
+DEFAULT_MAX_CONTEXT = 131072
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+
+
+class StopOnSignal:
+    """Handles SIGTERM and SIGINT. It interrupts loading, or stops the `engine` once there is one."""
+
+    def __init__(self) -> None:
+        self.engine: Engine | None = None
+
+    def install(self) -> None:
+        for signal_number in STOP_SIGNALS:
+            signal.signal(signal_number, self.handle)
+
+    def handle(self, *_: object) -> None:
+        for signal_number in STOP_SIGNALS:
+            signal.signal(signal_number, signal.SIG_DFL)  # A second signal ends the process at once.
+        if self.engine is None:
+            raise KeyboardInterrupt
+        self.engine.is_stopped = True
+        if self.engine.is_in_pass:  # Anywhere else, the exception could leave the engine's lock taken.
+            raise KeyboardInterrupt
 
 
 def serve(args: argparse.Namespace) -> None:
-    key = os.environ.get(KEY_VARIABLE) if args.api_key is None else args.api_key
-    if key is not None and not key.strip():
-        raise ValueError("The API key is empty")
-    if key is None and not is_loopback(args.host):
-        raise ValueError(f"Other machines could reach {args.host}, so it needs --api-key or {KEY_VARIABLE}")
-
-    engine: Engine | None = None
-
-    def interrupt(*_: object) -> None:
-        for number in SIGNALS:
-            signal.signal(number, signal.SIG_DFL)  # a second one ends the process at once
-        if engine is not None:
-            engine.is_stopped = True
-        if engine is None or engine.is_in_pass:  # anywhere else, it could leave the engine's lock taken
-            raise KeyboardInterrupt
-
-    for number in SIGNALS:
-        signal.signal(number, interrupt)
+    """Serve the model until a signal arrives."""
+    api_key = read_api_key(args)
+    stop_on_signal = StopOnSignal()
+    stop_on_signal.install()
+    # The socket is opened before the model loads, so that a port in use is reported at once.
     with contextlib.suppress(KeyboardInterrupt), listen(args.host, args.port) as listener:
-        engine, app = build(args, key and key.strip())
-        gc.freeze()  # or each full collection would stall every stream for half a second
+        engine, app = build_server(args, api_key)
+        stop_on_signal.engine = engine
+        gc.freeze()  # Each full collection would otherwise stall every stream for half a second.
         atexit.register(gc.unfreeze)
         with serving(app, listener):
-            host = f"[{args.host}]" if ":" in args.host else args.host
-            print(f"Serving {args.model} at http://{host}:{listener.getsockname()[1]}/v1", flush=True)
+            host = f"[{args.host}]" if is_ipv6(args.host) else args.host
+            port = listener.getsockname()[1]  # With `--port 0`, the system has chosen it.
+            print(f"Serving {args.model} at http://{host}:{port}/v1", flush=True)
             engine.run()
 
 
+def read_api_key(args: argparse.Namespace) -> str | None:
+    """Return the key from the option or the environment. Only a server on a loopback address may go without one."""
+    api_key = os.environ.get(API_KEY_VARIABLE) if args.api_key is None else args.api_key
+    if api_key is None:
+        if not is_loopback(args.host):
+            raise ValueError(f"Other machines could reach {args.host}, so it needs --api-key or {API_KEY_VARIABLE}")
+        return None
+    if not api_key.strip():
+        raise ValueError("The API key is empty")
+    return api_key.strip()
+
+
+def is_ipv6(host: str) -> bool:
+    return ":" in host
+
+
 def listen(host: str, port: int) -> socket.socket:
-    """Before the model loads, so that a port in use is found at once."""
+    family = socket.AF_INET6 if is_ipv6(host) else socket.AF_INET
     try:
-        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        listener = socket.create_server((host, port), family=family)
     except OSError as error:
         raise OSError(f"Cannot listen on {host}, port {port}: {error.strerror}") from error
-    # Otherwise a reply would wait for the receipt of its headers.
+    # Without this, the body of a reply would wait until the client has acknowledged its headers.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
 
 
-def build(args: argparse.Namespace, key: str | None) -> tuple[Engine, Any]:
-    folder = find(args.model)
-    processor, model = load_processor(folder, args), load_to_run(folder, args)
-    longest = model.config.get_text_config().max_position_embeddings
-    if (args.max_context or 0) > longest:
-        raise ValueError(f"--max-context is {args.max_context:,}, and this model's context is {longest:,}")
-    # Each chunk reads whatever is on disk again.
-    chunk = args.prompt_chunk or (AMPLE_CHUNK_TOKENS if model.base_model.runtime.reads_from_disk else MIN_CHUNK_TOKENS)
-    engine = Engine(model, model.prefix_store(args.prefix_memory), args.max_batch, args.max_queue, chunk)
-    engine.prefixes.watches_model = False
-    prompter = Prompter(model, processor, args.max_context or min(longest, DEFAULT_CONTEXT))
-    name = Path(args.model).resolve().name if Path(args.model).exists() else args.model
-    return engine, build_app(engine, prompter, [name, args.model, "kimi-k3"], key)
+def build_server(args: argparse.Namespace, api_key: str | None) -> tuple[Engine, FastAPI]:
+    """Load the model, and return the engine that runs it and the web application that feeds the engine."""
+    folder = find_checkpoint(args.model)
+    processor = load_processor(folder, args)
+    model = load_model_from_args(folder, args)
+
+    model_context = model.config.get_text_config().max_position_embeddings
+    max_context = args.max_context or min(model_context, DEFAULT_MAX_CONTEXT)
+    if max_context > model_context:
+        raise ValueError(f"--max-context is {max_context:,}, and this model's context is {model_context:,}")
+
+    # Each chunk of a prompt reads the weights on disk again, so a model that has any takes larger chunks.
+    default_chunk = AMPLE_CHUNK_TOKENS if model.base_model.runtime.reads_from_disk else MIN_CHUNK_TOKENS
+    prefixes = model.prefix_store(args.prefix_memory)
+    prefixes.watches_model = False  # Nothing changes the weights while the server runs.
+    engine = Engine(model, prefixes, args.max_batch, args.max_queue, args.prompt_chunk or default_chunk)
+    prompter = Prompter(model, processor, max_context)
+    return engine, build_app(engine, prompter, model_names(args.model), api_key)
+
+
+def model_names(source: str) -> list[str]:
+    """List the names that clients may ask for. The server gives the first, which for a folder is its own name."""
+    path = Path(source)
+    main_name = path.resolve().name if path.exists() else source
+    return [main_name, source, "kimi-k3"]
 
 
 @contextlib.contextmanager
-def serving(app: Any, listener: socket.socket) -> Iterator[None]:
+def serving(app: FastAPI, listener: socket.socket) -> Iterator[None]:
+    """Answer HTTP requests on another thread until the block ends."""
     server = uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=5, lifespan="off"))
     thread = threading.Thread(target=server.run, args=([listener],), name="http")
     thread.start()

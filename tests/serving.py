@@ -7,13 +7,13 @@ import time
 import openai
 
 from kimi_k3.cli.main import build_parser
-from kimi_k3.cli.serve import build, listen, serving
+from kimi_k3.cli.serve import build_server, listen, serving
 
 
 @contextlib.contextmanager
 def running(*options, key=None):
     """Gives a client, which also has the `engine`."""
-    engine, app = build(build_parser().parse_args(["serve", "--dtype", "float32", *map(str, options)]), key)
+    engine, app = build_server(build_parser().parse_args(["serve", "--dtype", "float32", *map(str, options)]), key)
     thread = threading.Thread(target=engine.run)
     with listen("127.0.0.1", 0) as listener, serving(app, listener):
         thread.start()

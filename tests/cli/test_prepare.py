@@ -212,12 +212,12 @@ def test_training_a_rounded_head_is_refused(mixed):
 KILLED_IN_THE_THIRD_SHARD = """
 import os, signal, sys
 from kimi_k3.cli import container, main
-pieces = container.Shard.pieces
+convert = container.PreparedShard.convert
 def until_killed(self, reader, name):
     if "layers.2.self_attn.q_proj" in name:
         os.kill(os.getpid(), signal.SIGKILL)
-    return pieces(self, reader, name)
-container.Shard.pieces = until_killed
+    return convert(self, reader, name)
+container.PreparedShard.convert = until_killed
 main.main()
 """
 

@@ -24,7 +24,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from kimi_k3 import CacheGroup, KimiK3Cache
 from kimi_k3.checkpoint import gpu_placement
-from kimi_k3.checkpoint.loading import match, read_headers
+from kimi_k3.checkpoint.loading import match_tensors, read_headers
 from kimi_k3.cli.main import main
 from kimi_k3.offload.budget import PassSize
 from kimi_k3.offload.gpu_memory import min_activation_bytes
@@ -206,7 +206,7 @@ def test_layers_are_spread_by_their_stored_bytes(checkpoint):
     folder, cards = checkpoint("tiny-packed"), [torch.device("cuda", index) for index in range(2)]
     with torch.device("meta"):
         model = type(loaded := load(folder, device_map="cpu"))(loaded.config)
-    claims = match(model, read_headers([str(folder / "model.safetensors")]), torch.float32)
+    claims = match_tensors(model, read_headers([str(folder / "model.safetensors")]), torch.float32)
     work = min_activation_bytes(model.config.get_text_config(), model.dtype)
     for room, places in (10**9, cards[:1]), (2 * 10**6, cards), (600_000, [*cards, torch.device("cpu")]):
         devices = gpu_placement.automatic_devices(model, claims, dict.fromkeys(cards, work + room))
@@ -215,13 +215,13 @@ def test_layers_are_spread_by_their_stored_bytes(checkpoint):
 
 
 def test_a_map_must_keep_a_layer_together(plain):
-    devices = gpu_placement.chosen_devices(
+    devices = gpu_placement.devices_from_map(
         plain, {"": 0, "model.layers.3": "disk", "lm_head": 0, EXPERTS.format(1): "cpu"}
     )
     assert [str(devices[f"language_model.model.layers.{index}"]) for index in (1, 3)] == ["cuda:0", "cpu"]
     for places in {"": 0, "layers.1.self_attn": 1}, {"": 0, EXPERTS.format(1): 1}, {"lm_head": 0}:
         with pytest.raises(ValueError, match="one device"):
-            gpu_placement.chosen_devices(plain, places)
+            gpu_placement.devices_from_map(plain, places)
 
 
 @needs_card

@@ -1,0 +1,134 @@
+"""`kimi-k3 generate` and `kimi-k3 chat`: running the model in a terminal."""
+
+import argparse
+import contextlib
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..chat.pictures import Picture
+from .source import find_checkpoint, load_model_from_args, load_processor
+from .streaming import ReplyPrinter, prompt_progress
+
+Message = dict[str, Any]  # A message of a chat has a "role" and its "content".
+
+
+def generate(args: argparse.Namespace) -> None:
+    """Answer one prompt, or with `--raw` continue it as plain text."""
+    # "utf-8-sig" drops the byte order mark that some programs put first.
+    prompt = sys.stdin.buffer.read().decode("utf-8-sig") if args.prompt == "-" else args.prompt
+    if not prompt:
+        raise ValueError("The prompt is empty")
+    if args.raw and (args.system or args.image):
+        raise ValueError("--system and --image need a chat, and --raw continues plain text")
+    images = [{"type": "image", "image": Picture(path)} for path in args.image]
+
+    assistant = Assistant(args)
+    if args.raw:
+        assistant.continue_text(prompt)
+    else:
+        question = {"role": "user", "content": [*images, {"type": "text", "text": prompt}]}
+        assistant.answer([*system_messages(args), question])
+
+
+def chat(args: argparse.Namespace) -> None:
+    """Answer each line of standard input, as the turns of one conversation."""
+    assistant = Assistant(args)
+    messages = system_messages(args)
+    while True:
+        try:
+            line = input("> " if sys.stdin.isatty() else "")
+        except EOFError:
+            return
+        if not line.strip():
+            continue
+        question = {"role": "user", "content": line}
+        with contextlib.suppress(KeyboardInterrupt):  # Ctrl-C stops the reply, and that turn is left out of the chat.
+            reply = assistant.answer([*messages, question])
+            messages += [question, reply]
+
+
+def system_messages(args: argparse.Namespace) -> list[Message]:
+    return [{"role": "system", "content": args.system}] if args.system else []
+
+
+class Assistant:
+    """A loaded model that prints its replies as it generates them."""
+
+    def __init__(self, args: argparse.Namespace) -> None:
+        folder = find_checkpoint(args.model)
+        self.args = args
+        self.processor = load_processor(folder, args)
+        self.tokenizer = self.processor.tokenizer
+        self.model = load_model_from_args(folder, args)
+        # Each turn of a chat starts with the earlier ones, which snapshots of the cache save from being read again.
+        self.prefixes = self.model.prefix_store(args.prefix_memory) if args.command == "chat" else None
+        if args.seed is None:
+            torch.seed()
+        else:
+            torch.manual_seed(args.seed)
+
+    def answer(self, messages: list[Message]) -> Message:
+        """Print the reply to a conversation, and return it as a message."""
+        inputs = self.processor(messages=messages, thinking=not self.args.no_thinking, thinking_effort=self.args.effort)
+        token_ids = inputs["input_ids"][0].tolist()
+        return self.stream_reply(
+            token_ids,
+            parser_prefix=token_ids,
+            pixel_values=inputs.get("pixel_values"),
+            grid_thws=inputs.get("grid_thws"),
+        )
+
+    def continue_text(self, text: str) -> None:
+        """Print what follows plain text, with no chat format around it."""
+        self.stream_reply(self.tokenizer.encode(text, allow_special_tokens=False), parser_prefix=[])
+
+    def stream_reply(self, token_ids: list[int], parser_prefix: list[int], **image_inputs: Tensor | None) -> Message:
+        """Generate and print what follows these tokens. `parser_prefix` tells the parser which channel is open."""
+        max_context = self.model.config.get_text_config().max_position_embeddings
+        if len(token_ids) >= max_context:
+            raise ValueError(f"The prompt has {len(token_ids):,} tokens, and this model's context is {max_context:,}")
+        max_new_tokens = min(self.args.max_new_tokens, max_context - len(token_ids))
+        input_ids = torch.tensor([token_ids], device=self.model.device)
+        parser = self.tokenizer.reply_parser(parser_prefix)
+
+        with (
+            prompt_progress(self.model, len(token_ids)) as end_progress,
+            ReplyPrinter(parser, on_token=end_progress) as printer,
+        ):
+            self.model.generate(
+                input_ids,
+                attention_mask=torch.ones_like(input_ids),
+                **image_inputs,
+                prefixes=self.prefixes,
+                prompt_lookup_num_tokens=self.args.lookup,
+                streamer=printer,
+                max_new_tokens=max_new_tokens,
+                max_length=None,
+                eos_token_id=self.tokenizer.reply_end_ids,
+                pad_token_id=self.tokenizer.pad_token_id,
+                **sampling_options(self.args),
+            )
+
+        if printer.is_cut_short:
+            print(f"kimi-k3: stopped at the limit of {max_new_tokens:,} new tokens", file=sys.stderr)
+        if self.args.report:
+            print(self.model.memory_report(measure_disk=False), file=sys.stderr)
+        return parser.message
+
+
+def sampling_options(args: argparse.Namespace) -> dict[str, Any]:
+    """Return `generate`'s keywords for the options that were given. The model's generation config sets the rest."""
+    if args.temperature == 0:
+        # transformers warns of any setting for sampling that greedy decoding leaves unused.
+        return {"do_sample": False, "temperature": None, "top_p": None, "top_k": None}
+    options = {}
+    if args.temperature is not None:
+        options["temperature"] = args.temperature
+    if args.top_p is not None:
+        options["top_p"] = args.top_p
+    if options:
+        options["do_sample"] = True
+    return options
