@@ -81,10 +81,12 @@ def test_attach_links_the_data_and_leaves_the_source_alone(run, tmp_path):
     links = {path.name for path in out.iterdir() if path.is_symlink()}
     assert links == {"tiktoken.model", *(path.name for path in source.glob("model*safetensors*"))}
     (out / "generation_config.json").write_text('{"top_k": 3}')
-    code = (out / "kda.py").read_text()
-    (out / "kda.py").write_text("")
+    code = (out / "pretrained.py").read_text()
+    (out / "pretrained.py").write_text("")
     assert run("attach", source, out)[0] == 0
-    assert (out / "kda.py").read_text() == code and (out / "generation_config.json").read_text() == '{"top_k": 3}'
+    assert (out / "pretrained.py").read_text() == code and (
+        out / "generation_config.json"
+    ).read_text() == '{"top_k": 3}'
     TikTokenTokenizer.from_pretrained(out).save_pretrained(out)
     assert digests(source) == before
 

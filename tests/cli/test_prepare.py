@@ -241,7 +241,7 @@ def test_a_finished_folder_only_gets_new_code(tmp_path, capsys):
     assert not any(path.is_symlink() for path in tmp_path.iterdir())
     (tmp_path / "generation_config.json").write_text(json.dumps({"top_k": 3}))
     before = digests(tmp_path)
-    (tmp_path / "kda.py").write_text("")
+    (tmp_path / "pretrained.py").write_text("")
     assert prepare(MODEL, tmp_path, *ALL_FOUR) == 0 and digests(tmp_path) == before
     assert main(["inspect", str(tmp_path)]) == 0 and "of int4-g64" in capsys.readouterr().out
     assert main(["generate", "Who are you?", "--model", str(tmp_path), "--temperature", "0"]) == 0
