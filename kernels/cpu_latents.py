@@ -86,10 +86,9 @@ def expand_values(mixed: Tensor, weight: Weight, nope_dim: int) -> Tensor:
     head_rows = rows_per_head(matrix, mixed.shape[2], nope_dim)
     codes, scales = matrix.addresses
     code_pitch, scale_pitch = map(int, row_bytes(matrix.format_id, matrix.columns))
-    addresses = array("q")
-    for row in range(nope_dim, matrix.rows, head_rows):
-        addresses.extend((codes + row * code_pitch, scales + row * scale_pitch))
-    value_matrices = Matrices(matrix.format_id, head_rows - nope_dim, matrix.columns, addresses)
+    first_rows = range(nope_dim, matrix.rows, head_rows)
+    table = [address for row in first_rows for address in (codes + row * code_pitch, scales + row * scale_pitch)]
+    value_matrices = Matrices(matrix.format_id, head_rows - nope_dim, matrix.columns, array("q", table))
     return multiply(mixed, value_matrices, mixed.shape[:-1], mixed.dtype)
 
 
