@@ -1,19 +1,32 @@
-"""Decoding packed weights two at a time, in the halves of a 32-bit word.
+"""Decoding packed weights in registers, two at a time, with bit operations that build bf16 numbers.
 
-A word holds P pairs: pair `p` is its columns `p` and `p + P`. A matrix's plane `p` is pair `p` of each word.
+A row of codes is read as 32-bit words. A word holds 2P columns, where P is 4 for the four-bit formats and 2 for int8.
+Its columns `p` and `p + P` lie at the same place in its low and its high half, so one shift and one mask decode both.
+Doing that to every word gives *plane* `p` of the matrix: the columns `p`, `p + P`, `p + 2P` and so on.
+
+`weights/formats.py` defines the formats. An unpacked matrix takes the same path, as one plane with no scales.
 """
 
-from . import triton_launch as launch
+from .triton_launch import tl, triton
+from .triton_math import ALWAYS_FLOAT32, as_operand
 
-triton, tl = launch.triton, launch.tl
-FLOAT, MXFP4, INT8, INT4 = (tl.constexpr(kind) for kind in range(4))
-PLANES = {FLOAT.value: 1, MXFP4.value: 4, INT8.value: 2, INT4.value: 4}
+# The format ids. Kernels compare with these, and the host passes their `.value`.
+FLOAT = tl.constexpr(0)
+MXFP4 = tl.constexpr(1)
+INT8 = tl.constexpr(2)
+INT4 = tl.constexpr(3)
+
+FORMAT_IDS = {"MXFP4": MXFP4.value, "int8": INT8.value, "int4-g64": INT4.value}
+NUM_PLANES = {FLOAT.value: 1, MXFP4.value: 4, INT8.value: 2, INT4.value: 4}
+
+SIGN_BITS = tl.constexpr(-0x7FFF8000)  # This is 0x80008000 as an int32: the sign bit of each half.
+BOTH_128 = tl.constexpr(0x43004300)  # Each half is 128 in bf16, whose last bit is worth 1.
 
 
 @triton.jit
-def as_float(bits: tl.tensor, like: tl.tensor) -> tl.tensor:
-    """The bf16 in the low half of each int32, in the dtype that is multiplied with `like`."""
-    if launch.WIDENS or like.dtype == tl.float32:
+def low_half_as_float(bits: tl.tensor, like: tl.tensor) -> tl.tensor:
+    """Read the low half of each int32 as a bf16. Return it in the dtype in which it is multiplied with `like`."""
+    if ALWAYS_FLOAT32 or like.dtype == tl.float32:
         values = (bits << 16).to(tl.float32, bitcast=True)
     else:
         values = bits.to(tl.int16).to(tl.bfloat16, bitcast=True)
@@ -21,49 +34,94 @@ def as_float(bits: tl.tensor, like: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def halves(words: tl.tensor, like: tl.tensor) -> tl.tensor:
-    return tl.join(as_float(words, like), as_float(words >> 16, like))
+def halves_as_floats(bits: tl.tensor, like: tl.tensor) -> tl.tensor:
+    """Read both halves of int32 `[rows, words]` as bf16 numbers, which gives `[rows, words, 2]`."""
+    return tl.join(low_half_as_float(bits, like), low_half_as_float(bits >> 16, like))
 
 
 @triton.jit
 def load_words(
-    codes: tl.tensor, scales: tl.tensor, rows: tl.tensor, first: int, like: tl.tensor, HEIGHT: tl.constexpr,
-    PITCH: tl.constexpr, KIND: tl.constexpr, WORDS: tl.constexpr,
-) -> tl.tuple:  # fmt: skip
-    """`[rows, WORDS]` from word `first` on, and the scale of each. Those outside the matrix decode to zeros."""
-    lines, words = rows[:, None].to(tl.int64), first + tl.arange(0, WORDS)
-    if KIND == FLOAT:
-        words = 2 * first + tl.arange(0, 2 * WORDS)
-    is_inside = (rows < HEIGHT)[:, None]
-    packed = tl.load(codes + lines * PITCH + words, is_inside & (words < PITCH), 0)
-    factors = packed
-    if KIND == MXFP4 or KIND == INT4:
-        SHARING: tl.constexpr = 4 if KIND == MXFP4 else 8
-        groups = first // SHARING + tl.arange(0, WORDS // SHARING)
-        own = tl.load(scales + lines * (PITCH // SHARING) + groups, is_inside & (groups < PITCH // SHARING), 0)
-        if KIND == MXFP4:
-            own = as_float(tl.maximum(own.to(tl.int32) << 7, 1 << 6), like)  # 0 is 2^-127, and 255 is not finite
+    codes_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    rows: tl.tensor,
+    first_word: int,
+    like: tl.tensor,
+    NUM_ROWS: tl.constexpr,
+    ROW_STRIDE: tl.constexpr,
+    FORMAT: tl.constexpr,
+    BLOCK_WORDS: tl.constexpr,
+) -> tl.tuple:
+    """Load a block `[rows, BLOCK_WORDS]` of words, and the scale of each. Words outside the matrix decode to zeros.
+
+    An unpacked matrix gives its values, two for each word. For it and for int8, the scales are only a placeholder.
+    """
+    long_rows = rows[:, None].to(tl.int64)
+    if FORMAT == FLOAT:
+        offsets = 2 * first_word + tl.arange(0, 2 * BLOCK_WORDS)
+    else:
+        offsets = first_word + tl.arange(0, BLOCK_WORDS)
+    row_mask = (rows < NUM_ROWS)[:, None]
+    word_ptrs = codes_ptr + long_rows * ROW_STRIDE + offsets
+    words = tl.load(word_ptrs, mask=row_mask & (offsets < ROW_STRIDE), other=0)
+
+    if FORMAT == MXFP4 or FORMAT == INT4:
+        GROUP_WORDS: tl.constexpr = 4 if FORMAT == MXFP4 else 8  # 32 or 64 columns share a scale.
+        BLOCK_GROUPS: tl.constexpr = BLOCK_WORDS // GROUP_WORDS
+        ROW_GROUPS: tl.constexpr = ROW_STRIDE // GROUP_WORDS
+        groups = first_word // GROUP_WORDS + tl.arange(0, BLOCK_GROUPS)
+        scale_ptrs = scales_ptr + long_rows * ROW_GROUPS + groups
+        scales = tl.load(scale_ptrs, mask=row_mask & (groups < ROW_GROUPS), other=0)
+        if FORMAT == MXFP4:
+            # The byte is a bf16's exponent field, so 255 is not finite. 0 means 2^-127, which is the subnormal 1 << 6.
+            scales = low_half_as_float(tl.maximum(scales.to(tl.int32) << 7, 1 << 6), like)
         else:
-            own = launch.narrowed(own, like)
-        factors = own[:, :, None].broadcast_to(rows.shape[0], WORDS // SHARING, SHARING).reshape(rows.shape[0], WORDS)
-    return packed, factors
+            scales = as_operand(scales, like)
+        scales = scales[:, :, None].broadcast_to(rows.shape[0], BLOCK_GROUPS, GROUP_WORDS)
+        scales = scales.reshape(rows.shape[0], BLOCK_WORDS)
+    else:
+        scales = words
+    return words, scales
 
 
 @triton.jit
-def decode(words: tl.tensor, factors: tl.tensor, plane: int, like: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
-    """One plane of what `load_words` gave. int8 lacks its rows' scales, and so is exact in bf16, as MXFP4 is."""
-    if KIND == FLOAT:
+def decode_mxfp4(words: tl.tensor, scales: tl.tensor, plane: int, like: tl.tensor) -> tl.tensor:
+    """Decode one plane as `[rows, words, 2]`. The values are exact in bf16."""
+    # `tl.dot_scaled` is not used: for sm_90, Triton 3.6 compiles it to 8 instructions a weight, and this takes under 5.
+    top_codes = words << (12 - 4 * plane)
+    # A code is a sign, two exponent bits and a mantissa bit. With the last three at the foot of a bf16's exponent and
+    # the head of its mantissa, that bf16 is the code's value divided by 2^126.
+    pairs = halves_as_floats((top_codes & SIGN_BITS) | ((top_codes >> 6) & 0x01C001C0), like)
+    return pairs * tl.full((1, 1, 1), 2.0**126, tl.float32).to(pairs.dtype) * scales[:, :, None]
+
+
+@triton.jit
+def decode_int4(words: tl.tensor, scales: tl.tensor, plane: int, like: tl.tensor) -> tl.tensor:
+    """Decode one plane as `[rows, words, 2]`. A code stands for `code - 8`, which is `(128 + code) - 136`."""
+    pairs = halves_as_floats(((words >> (4 * plane)) & 0x000F000F) | BOTH_128, like)
+    return (pairs - tl.full((1, 1, 1), 136, tl.float32).to(pairs.dtype)) * scales[:, :, None]
+
+
+@triton.jit
+def decode_int8(words: tl.tensor, plane: int, like: tl.tensor) -> tl.tensor:
+    """Decode one plane as `[rows, words, 2]`. The rows' scales are left to the caller, so this is exact in bf16."""
+    low_codes = words >> (8 * plane)
+    # Two's complement is (128 + the low seven bits) - 128, or - 256 if the sign bit is set. That bit falls on the last
+    # bit of the exponent, and so turns 128 into 256.
+    pairs = halves_as_floats((low_codes & 0x007F007F) | BOTH_128, like)
+    return pairs - halves_as_floats((low_codes & 0x00800080) | BOTH_128, like)
+
+
+@triton.jit
+def decode(words: tl.tensor, scales: tl.tensor, plane: int, like: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    """Decode one plane `[rows, 2 * words]` of what `load_words` returned, for a product with `like`."""
+    if FORMAT == FLOAT:
         values = words
     else:
-        if KIND == MXFP4:  # a code's bits, at the foot of a bf16's exponent, are its value over 2^126
-            top = words << (12 - 4 * plane)
-            pairs = halves((top & -0x7FFF8000) | ((top >> 6) & 0x01C001C0), like)
-            pairs = pairs * tl.full((1, 1, 1), 2.0**126, tl.float32).to(pairs.dtype) * factors[:, :, None]
-        elif KIND == INT4:  # 0x4300 is 128, whose last bit is worth 1
-            pairs = halves(((words >> (4 * plane)) & 0x000F000F) | 0x43004300, like)
-            pairs = (pairs - tl.full((1, 1, 1), 136, tl.float32).to(pairs.dtype)) * factors[:, :, None]
-        else:  # the sign bit makes the second term 256
-            low = words >> (8 * plane)
-            pairs = halves((low & 0x007F007F) | 0x43004300, like) - halves((low & 0x00800080) | 0x43004300, like)
+        if FORMAT == MXFP4:
+            pairs = decode_mxfp4(words, scales, plane, like)
+        elif FORMAT == INT4:
+            pairs = decode_int4(words, scales, plane, like)
+        else:
+            pairs = decode_int8(words, plane, like)
         values = pairs.reshape(words.shape[0], 2 * words.shape[1])
     return values

@@ -1,100 +1,201 @@
-"""KDA on a GPU: a decoding step in one kernel, and flash-linear-attention for prompts."""
+"""KDA on a GPU: one kernel for a whole decoding step, and flash-linear-attention for prompts.
+
+In a step, each program takes one head of one sequence through the convolutions, the norms, the gates and the delta
+rule. It keeps that head's matrix `[key, value]` in registers, so the state is read once and written once, in place.
+All tensors are contiguous. The state is float32, and a token's channels lie head after head.
+"""
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from types import NotImplementedType
 
 import torch
 from torch import Tensor
 
-from . import triton_launch as launch
+from .triton_launch import block_size, check_tensor, launch, tl, triton
+from .triton_math import softplus
 
-triton, tl, expect = launch.triton, launch.tl, launch.expect
-WIDEST_HEAD = 128  # a head's state stays in registers
-LEAST_DECAY = math.exp(-20)  # stands for 0, whose logarithm would spoil a chunk's sums
+MAX_HEAD_DIM = 128  # A head's matrix must fit in one program's registers.
+MIN_DECAY = math.exp(-20)  # It stands for a decay of 0, whose logarithm would spoil a chunk's sums.
 
 
 def kda_step(
     inputs: Sequence[Tensor],
     state: Sequence[Tensor],
     weights: Sequence[Tensor],
-    bound: float | None,
+    lower_bound: float | None,
     eps: float,
-    real: Tensor | None,
-) -> Any:
-    (batch, heads, dim, _), taps, first = state[3].shape, weights[0].shape[-1], inputs[0]
-    if dim > WIDEST_HEAD or taps < 2:
+    token_mask: Tensor | None,
+) -> tuple[Tensor, ...] | NotImplementedType:
+    q, k, v, z, b = inputs
+    *histories, recurrent = state
+    q_weight, k_weight, v_weight, dt_bias, A_log = weights
+    batch_size, num_heads, head_dim, _ = recurrent.shape
+    num_channels = num_heads * head_dim
+    num_taps = q_weight.shape[-1]
+    if head_dim > MAX_HEAD_DIM or num_taps < 2:
         return NotImplemented
-    shapes: list[Any] = [(batch, 1, heads * dim)] * 4 + [(batch, 1, heads)] + [(batch, taps - 1, heads * dim)] * 3
-    shapes += [(batch, heads, dim, dim)] + [(heads * dim, 1, taps)] * 3 + [(heads * dim,), (heads,)]
-    for tensor, shape in zip((*inputs, *state, *weights), shapes, strict=True):
-        expect(tensor, first, *shape)
-    state = [(part.clone() if part.requires_grad else part).float().contiguous() for part in state]
-    real = None if real is None else real.view(batch).bool().contiguous()
-    out, block = first.new_empty(batch, 1, heads, dim, dtype=torch.float32), launch.block_for(dim)
-    tensors = *(x.contiguous() for x in inputs), *state, *(x.contiguous() for x in weights), real, out
-    sizes = heads, dim, taps, bound, block, triton.next_power_of_2(taps)
-    launch.run(step, (batch * heads,), *tensors, eps, *sizes, num_warps=max(1, block // 16))
+
+    device = q.device
+    for projected in q, k, v, z:
+        check_tensor(projected, (batch_size, 1, num_channels), device)
+    check_tensor(b, (batch_size, 1, num_heads), device)
+    for history, weight in zip(histories, (q_weight, k_weight, v_weight), strict=True):
+        check_tensor(history, (batch_size, num_taps - 1, num_channels), device)
+        check_tensor(weight, (num_channels, 1, num_taps), device)
+    check_tensor(recurrent, (batch_size, num_heads, head_dim, head_dim), device)
+    check_tensor(dt_bias, (num_channels,), device)
+    check_tensor(A_log, (num_heads,), device)
+
+    state = [as_writable(part) for part in state]
+    if token_mask is not None:
+        token_mask = token_mask.view(batch_size).bool().contiguous()
+    out = q.new_empty(batch_size, 1, num_heads, head_dim, dtype=torch.float32)
+    block_dim = block_size(head_dim)
+    launch(
+        kda_step_kernel,
+        (batch_size * num_heads,),
+        *(projected.contiguous() for projected in inputs),
+        *state,
+        *(weight.contiguous() for weight in weights),
+        token_mask,
+        out,
+        eps,
+        NUM_HEADS=num_heads,
+        HEAD_DIM=head_dim,
+        NUM_TAPS=num_taps,
+        LOWER_BOUND=lower_bound,
+        BLOCK_DIM=block_dim,
+        BLOCK_TAPS=triton.next_power_of_2(num_taps),
+        num_warps=max(1, block_dim // 16),
+    )
     return out, *state
+
+
+def as_writable(state: Tensor) -> Tensor:
+    """Return a part of the state in a form that the kernel may write over. Autograd may still need the original."""
+    if state.requires_grad:
+        state = state.clone()
+    return state.float().contiguous()
 
 
 @triton.jit
 def convolve(
-    x: tl.tensor, history: tl.tensor, weight: tl.tensor, row: int, channels: tl.tensor, inside: tl.tensor,
-    is_real: tl.tensor, WIDTH: tl.constexpr, TAPS: tl.constexpr, WINDOW: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    taps = tl.arange(0, WINDOW)[:, None]
-    places = history + (row * (TAPS - 1) + taps) * WIDTH + channels
-    newest = tl.load(x + row * WIDTH + channels, inside, 0).to(tl.float32)
-    window = tl.where(taps == TAPS - 1, newest[None, :], tl.load(places, (taps < TAPS - 1) & inside, 0))
-    total = tl.sum(window * tl.load(weight + channels * TAPS + taps, (taps < TAPS) & inside, 0).to(tl.float32), 0)
-    tl.debug_barrier()  # the window moves over what other threads read
-    tl.store(places - WIDTH, window, (taps > 0) & (taps < TAPS) & is_real)
+    x_ptr: tl.tensor,  # [batch, NUM_CHANNELS]
+    history_ptr: tl.tensor,  # [batch, NUM_TAPS - 1, NUM_CHANNELS], with the oldest token first
+    weight_ptr: tl.tensor,  # [NUM_CHANNELS, NUM_TAPS]
+    sequence: int,
+    channels: tl.tensor,
+    dim_mask: tl.tensor,
+    write_mask: tl.tensor,
+    NUM_CHANNELS: tl.constexpr,
+    NUM_TAPS: tl.constexpr,
+    BLOCK_TAPS: tl.constexpr,
+) -> tl.tensor:
+    """Return SiLU of the convolution for some channels of the new token, and shift that token into the history."""
+    taps = tl.arange(0, BLOCK_TAPS)[:, None]
+    history_ptrs = history_ptr + (sequence * (NUM_TAPS - 1) + taps) * NUM_CHANNELS + channels
+    x = tl.load(x_ptr + sequence * NUM_CHANNELS + channels, mask=dim_mask, other=0).to(tl.float32)
+    is_last_tap = taps == NUM_TAPS - 1
+    x = x[None, :]
+    history = tl.load(history_ptrs, mask=(taps < NUM_TAPS - 1) & dim_mask, other=0)
+    window = tl.where(is_last_tap, x, history)
+    weight = tl.load(weight_ptr + channels * NUM_TAPS + taps, mask=(taps < NUM_TAPS) & dim_mask, other=0)
+    total = tl.sum(window * weight.to(tl.float32), axis=0)
+
+    tl.debug_barrier()  # The shift writes over values that other threads must have read first.
+    tl.store(history_ptrs - NUM_CHANNELS, window, mask=(taps > 0) & (taps < NUM_TAPS) & write_mask)
     return total * tl.sigmoid(total)
 
 
 @triton.jit
-def softplus(x: tl.tensor) -> tl.tensor:
-    small = tl.exp(-tl.abs(x))
-    return tl.maximum(x, 0) + tl.where(small < 0.01, small * (1 - small * (0.5 - small / 3)), tl.log(1 + small))
+def kda_step_kernel(
+    q_ptr: tl.tensor,
+    k_ptr: tl.tensor,
+    v_ptr: tl.tensor,
+    z_ptr: tl.tensor,
+    b_ptr: tl.tensor,
+    q_history_ptr: tl.tensor,
+    k_history_ptr: tl.tensor,
+    v_history_ptr: tl.tensor,
+    recurrent_ptr: tl.tensor,
+    q_weight_ptr: tl.tensor,
+    k_weight_ptr: tl.tensor,
+    v_weight_ptr: tl.tensor,
+    dt_bias_ptr: tl.tensor,
+    A_log_ptr: tl.tensor,
+    token_mask_ptr: tl.tensor,  # [batch], or None
+    out_ptr: tl.tensor,
+    eps: float,
+    NUM_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    NUM_TAPS: tl.constexpr,
+    LOWER_BOUND: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+    BLOCK_TAPS: tl.constexpr,
+) -> None:
+    """Take one head of one sequence past one token. Padding leaves the state as it is, and its output means nothing."""
+    NUM_CHANNELS: tl.constexpr = NUM_HEADS * HEAD_DIM
 
+    program = tl.program_id(0).to(tl.int64)
+    dims = tl.arange(0, BLOCK_DIM)
+    sequence = program // NUM_HEADS
+    head = program % NUM_HEADS
+    dim_mask = dims < HEAD_DIM
+    if token_mask_ptr is None:
+        write_mask = dim_mask
+    else:  # Every channel loads the same flag, so that the result includes `dim_mask`.
+        write_mask = tl.load(token_mask_ptr + sequence + 0 * dims, mask=dim_mask, other=0) != 0
+    channels = head * HEAD_DIM + dims
 
-@triton.jit
-def step(
-    q: tl.tensor, k: tl.tensor, v: tl.tensor, z: tl.tensor, b: tl.tensor, q_history: tl.tensor, k_history: tl.tensor,
-    v_history: tl.tensor, states: tl.tensor, q_weight: tl.tensor, k_weight: tl.tensor, v_weight: tl.tensor,
-    dt_bias: tl.tensor, A_log: tl.tensor, real: tl.tensor, out: tl.tensor, eps: float, HEADS: tl.constexpr,
-    DIM: tl.constexpr, TAPS: tl.constexpr, BOUND: tl.constexpr, BLOCK: tl.constexpr, WINDOW: tl.constexpr,
-) -> None:  # fmt: skip
-    """One head of one row."""
-    task, own = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    row, head, inside = task // HEADS, task % HEADS, own < DIM
-    is_real = inside if real is None else tl.load(real + row + 0 * own, inside, 0) != 0
-    channels = head * DIM + own
-    query = convolve(q, q_history, q_weight, row, channels, inside, is_real, HEADS * DIM, TAPS, WINDOW)
-    key = convolve(k, k_history, k_weight, row, channels, inside, is_real, HEADS * DIM, TAPS, WINDOW)
-    value = convolve(v, v_history, v_weight, row, channels, inside, is_real, HEADS * DIM, TAPS, WINDOW)
-    query *= tl.rsqrt((tl.sum(query * query) + eps) * DIM)
-    key *= tl.rsqrt(tl.sum(key * key) + eps)
-    gate = tl.load(z + task * DIM + own, inside, 0).to(tl.float32) + tl.load(dt_bias + channels, inside, 0).to(
-        tl.float32
+    q = convolve(
+        q_ptr, q_history_ptr, q_weight_ptr, sequence, channels, dim_mask, write_mask, NUM_CHANNELS, NUM_TAPS, BLOCK_TAPS
     )
-    rate, beta = tl.exp(tl.load(A_log + head).to(tl.float32)), tl.sigmoid(tl.load(b + task).to(tl.float32))
-    decay = tl.exp(-rate * softplus(gate) if BOUND is None else BOUND * tl.sigmoid(rate * gate))
-    places, within = states + (task * DIM + own[:, None]) * DIM + own, inside[:, None] & inside
-    state = tl.load(places, within, 0) * decay[:, None]
-    state += key[:, None] * (beta * (value - tl.sum(state * key[:, None], 0)))
-    tl.debug_barrier()
-    tl.store(places, state, within & is_real)
-    tl.store(out + task * DIM + own, tl.sum(state * query[:, None], 0), inside)
+    k = convolve(
+        k_ptr, k_history_ptr, k_weight_ptr, sequence, channels, dim_mask, write_mask, NUM_CHANNELS, NUM_TAPS, BLOCK_TAPS
+    )
+    v = convolve(
+        v_ptr, v_history_ptr, v_weight_ptr, sequence, channels, dim_mask, write_mask, NUM_CHANNELS, NUM_TAPS, BLOCK_TAPS
+    )
+    q *= tl.rsqrt((tl.sum(q * q) + eps) * HEAD_DIM)
+    k *= tl.rsqrt(tl.sum(k * k) + eps)
+
+    z = tl.load(z_ptr + program * HEAD_DIM + dims, mask=dim_mask, other=0).to(tl.float32)
+    z += tl.load(dt_bias_ptr + channels, mask=dim_mask, other=0).to(tl.float32)
+    rate = tl.exp(tl.load(A_log_ptr + head).to(tl.float32))
+    beta = tl.sigmoid(tl.load(b_ptr + program).to(tl.float32))
+    if LOWER_BOUND is None:
+        log_decay = -rate * softplus(z)
+    else:
+        log_decay = LOWER_BOUND * tl.sigmoid(rate * z)
+    decay = tl.exp(log_decay)
+
+    state_ptrs = recurrent_ptr + (program * HEAD_DIM + dims[:, None]) * HEAD_DIM + dims
+    state_mask = dim_mask[:, None] & dim_mask
+    state = tl.load(state_ptrs, mask=state_mask, other=0) * decay[:, None]
+    error = v - tl.sum(state * k[:, None], axis=0)
+    state += k[:, None] * (beta * error)
+    tl.debug_barrier()  # Several threads may hold the same value, and each must read it before any writes it.
+    tl.store(state_ptrs, state, mask=state_mask & write_mask)
+    tl.store(out_ptr + program * HEAD_DIM + dims, tl.sum(state * q[:, None], axis=0), mask=dim_mask)
 
 
-def rounded_delta_rule(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, state: Tensor) -> Any:
-    """In bf16, as the released code runs it, and with the library's own backward pass."""
+def rounded_delta_rule(
+    q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, state: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Run flash-linear-attention's chunked kernel in bf16, as the released code does. It has its own backward pass."""
     try:
         from fla.ops.kda import chunk_kda
     except ImportError as error:
         raise ImportError(f"flash-linear-attention cannot be imported: {error}") from error
-    inputs = {"q": q.bfloat16(), "k": k.bfloat16(), "v": v.bfloat16(), "g": decay.clamp(min=LEAST_DECAY).log()}
-    output, state = chunk_kda(**inputs, beta=beta, scale=1.0, initial_state=state, output_final_state=True)
+    output, state = chunk_kda(
+        q=q.bfloat16(),
+        k=k.bfloat16(),
+        v=v.bfloat16(),
+        g=decay.clamp(min=MIN_DECAY).log(),
+        beta=beta,
+        scale=1.0,
+        initial_state=state,
+        output_final_state=True,
+    )
     return output.float(), state

@@ -1,48 +1,40 @@
-"""Importing Triton, and the one way in which kernels are launched."""
+"""The one import of Triton, and what the host needs to launch a kernel.
+
+In every kernel file, a function named `*_kernel` runs on the GPU as a grid of programs, and the op that launches it has
+the name and the signature of its reference in `ops/`. An op returns NotImplemented for a call that its kernel cannot
+take. Upper-case parameters are known when compiling, and a `BLOCK_*` is a power of two that a mask cuts to size.
+"""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-try:
+try:  # transformers requires every package that remote code imports outside a `try`.
     import triton
     import triton.language as tl
-except ImportError as error:  # transformers requires every import of remote code that is not in a `try`
+except ImportError as error:
     raise ImportError(f"Triton is not installed: {error}") from error
 
+__all__ = ["IS_INTERPRETED", "block_size", "check_tensor", "launch", "tl", "triton"]
+
 IS_INTERPRETED = bool(triton.knobs.runtime.interpret)
-# The interpreter's bf16 products are wrong, so there they take float32 operands.
-WIDENS = tl.constexpr(IS_INTERPRETED)
+MIN_BLOCK_SIZE = 16  # `tl.dot` takes no shorter inner dimension.
 
 
-def run(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
-    """Triton launches on the current device, wherever the tensors are."""
-    with torch.cuda.device(arguments[0].device if arguments[0].is_cuda else -1):
-        kernel[grid](*arguments, enable_fp_fusion=True, **options)
+def launch(kernel: triton.JITFunction, grid: tuple[int, ...], *args: Any, **kwargs: Any) -> None:
+    """Run a kernel on the device of its first argument. Triton by itself would use the current device."""
+    tensor = args[0]
+    with torch.cuda.device(tensor.device if tensor.is_cuda else -1):
+        kernel[grid](*args, enable_fp_fusion=True, **kwargs)
 
 
-def block_for(size: int) -> int:
-    return max(16, triton.next_power_of_2(size))
+def block_size(size: int) -> int:
+    """Return the size of the smallest block that holds so many values."""
+    return max(MIN_BLOCK_SIZE, triton.next_power_of_2(size))
 
 
-def expect(tensor: Tensor, like: Tensor, *shape: int) -> None:
-    """Kernels see only addresses."""
-    if tensor.shape != shape or tensor.device != like.device:
-        raise ValueError(
-            f"Expected the shape {list(shape)} on {like.device}, not {list(tensor.shape)} on {tensor.device}"
-        )
-
-
-@triton.jit
-def narrowed(values: tl.tensor, like: tl.tensor) -> tl.tensor:
-    return values if WIDENS else values.to(like.dtype)
-
-
-@triton.jit
-def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
-    if WIDENS or a.dtype == tl.float32:
-        total = tl.dot(a.to(tl.float32), b.to(tl.float32), total, input_precision="ieee")
-    else:
-        total = tl.dot(a, b, total)
-    return total
+def check_tensor(tensor: Tensor, shape: tuple[int, ...], device: torch.device) -> None:
+    """Raise unless a tensor has this shape and device. A kernel sees only addresses, so it cannot check them."""
+    if tensor.shape != shape or tensor.device != device:
+        raise ValueError(f"Expected the shape {list(shape)} on {device}, not {list(tensor.shape)} on {tensor.device}")

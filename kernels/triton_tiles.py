@@ -1,93 +1,186 @@
-"""The products' kernels: one skeleton for each direction, with the decoding of a tile as their parameter."""
+"""The two kernels that multiply by packed matrices, one for each direction. `triton_products.py` launches them.
 
-from . import triton_formats as formats
-from . import triton_launch as launch
-from . import triton_rows as by_row
+The weights are a stack `[matrices, NUM_ROWS, NUM_COLUMNS]` in any format of `triton_formats.py`. Inputs and outputs are
+contiguous, with a row for each token. (Here "token" means any such row, and "row" is kept for the weights.) A *tile* is
+up to `BLOCK_TOKENS` adjacent tokens that use the same matrix. Each program computes one block of one tile's output: it
+walks along the inner dimension, decodes a block of weights in registers, and adds its product to a float32 sum.
+"""
 
-triton, tl = launch.triton, launch.tl
+from .triton_formats import INT8, decode, load_words
+from .triton_launch import tl, triton
+from .triton_math import as_operand, dot, situ
 
 
 @triton.jit
-def find_tile(tile: int, ids: tl.tensor, starts: tl.tensor, count: int, TOKENS: tl.constexpr) -> tuple:
-    """A tile's rows, which of them it owns, its matrix, and whether it has any.
+def find_tile(
+    tile: int, matrix_ids_ptr: tl.tensor, tile_starts_ptr: tl.tensor, num_tokens: int, BLOCK_TOKENS: tl.constexpr
+) -> tuple:
+    """Return a tile's tokens `[BLOCK_TOKENS]`, the mask of those that belong to it, its matrix, and whether it has any.
 
-    Without `starts`, each row has a tile, which works only if the row begins a run of ids or an aligned block.
+    The host does not know how many tokens each matrix has, so it launches as many tiles as there could be.
     """
-    first, end, matrix, is_used = tile * TOKENS, count, 0, tile >= 0
-    if ids is not None:
-        if starts is None:
-            first, end = tile, tl.minimum(count, (tile // TOKENS + 1) * TOKENS)
-            matrix = tl.load(ids + tile)
-            is_used = tl.load(ids + tile - 1, tile % TOKENS > 0, -1) != matrix
+    end = num_tokens
+    if matrix_ids_ptr is None:
+        # There is only one matrix, so the tiles are aligned blocks.
+        start = tile * BLOCK_TOKENS
+        matrix = 0
+        has_tokens = tile >= 0
+    elif tile_starts_ptr is None:
+        # A tile starts at every token, and is used only if that token begins an aligned block or a run of equal ids.
+        start = tile
+        end = tl.minimum(num_tokens, (tile // BLOCK_TOKENS + 1) * BLOCK_TOKENS)
+        matrix = tl.load(matrix_ids_ptr + tile)
+        previous_matrix = tl.load(matrix_ids_ptr + tile - 1, mask=tile % BLOCK_TOKENS > 0, other=-1)
+        has_tokens = previous_matrix != matrix
+    else:
+        start = tl.load(tile_starts_ptr + tile).to(tl.int32)
+        matrix_id_ptr = matrix_ids_ptr + start
+        has_tokens = start < num_tokens
+        matrix = tl.load(matrix_id_ptr, mask=has_tokens, other=0)
+
+    tokens = start + tl.arange(0, BLOCK_TOKENS)
+    token_mask = tokens < end
+    if matrix_ids_ptr is not None:
+        token_mask &= tl.load(matrix_ids_ptr + tokens, mask=token_mask, other=-1) == matrix
+    return tokens.to(tl.int64), token_mask, matrix, has_tokens
+
+
+@triton.jit(do_not_specialize=["num_tokens"])
+def product_kernel(
+    x_ptr: tl.tensor,  # [inputs, NUM_PLANES, NUM_COLUMNS / NUM_PLANES], so its columns are in the order of the planes
+    out_ptr: tl.tensor,  # [num_tokens, NUM_ROWS]
+    codes_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    up_codes_ptr: tl.tensor,  # A second stack with the same layout, or None
+    up_scales_ptr: tl.tensor,
+    matrix_ids_ptr: tl.tensor,  # [num_tokens], or None for one matrix
+    source_ids_ptr: tl.tensor,  # [num_tokens], or None if each token reads the input of its own index
+    tile_starts_ptr: tl.tensor,  # [tiles], or None
+    num_tokens: int,
+    codes_stride: tl.tensor,  # From one matrix to the next
+    scales_stride: tl.tensor,
+    NUM_ROWS: tl.constexpr,
+    NUM_COLUMNS: tl.constexpr,
+    ROW_STRIDE: tl.constexpr,  # From one row of codes to the next
+    FORMAT: tl.constexpr,
+    NUM_PLANES: tl.constexpr,
+    GATE_LIMIT: tl.constexpr,
+    UP_LIMIT: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
+) -> None:
+    """Compute `x @ weight.T`, or with a second stack `situ(x @ weight.T, x @ up.T)`, for a tile and a block of rows.
+
+    The weights are the left operand of `dot`, because a few tokens suit the tensor cores' narrow side, the right.
+    """
+    PLANE_COLUMNS: tl.constexpr = NUM_COLUMNS // NUM_PLANES
+    BLOCK_PLANE_COLUMNS: tl.constexpr = BLOCK_COLUMNS // NUM_PLANES
+    BLOCK_WORDS: tl.constexpr = BLOCK_PLANE_COLUMNS // 2
+
+    programs_per_tile = tl.cdiv(NUM_ROWS, BLOCK_ROWS)
+    tile = tl.program_id(0) // programs_per_tile
+    tokens, token_mask, matrix, has_tokens = find_tile(tile, matrix_ids_ptr, tile_starts_ptr, num_tokens, BLOCK_TOKENS)
+    if has_tokens:
+        rows = tl.program_id(0) % programs_per_tile * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
+        if source_ids_ptr is None:
+            source_ids = tokens
         else:
-            first = tl.load(starts + tile).to(tl.int32)
-            matrix, is_used = tl.load(ids + first, first < count, 0), first < count
-    tokens = first + tl.arange(0, TOKENS)
-    is_own = tokens < end
-    if ids is not None:
-        is_own &= tl.load(ids + tokens, is_own, -1) == matrix
-    return tokens.to(tl.int64), is_own, matrix, is_used
+            source_ids = tl.load(source_ids_ptr + tokens, mask=token_mask, other=0)
+        codes_offset = matrix * codes_stride
+        scales_offset = matrix * scales_stride
+        like = tl.zeros((1,), x_ptr.dtype.element_ty)  # It only tells the decoder the inputs' dtype.
+        total = tl.zeros((BLOCK_ROWS, BLOCK_TOKENS), tl.float32)
+        up_total = tl.zeros((BLOCK_ROWS, BLOCK_TOKENS), tl.float32)
 
-
-@triton.jit(do_not_specialize=["count"])
-def product(
-    x: tl.tensor, out: tl.tensor, codes: tl.tensor, scales: tl.tensor, up_codes: tl.tensor, up_scales: tl.tensor,
-    ids: tl.tensor, sources: tl.tensor, starts: tl.tensor, count: int, code_stride: tl.tensor, scale_stride: tl.tensor,
-    HEIGHT: tl.constexpr, WIDTH: tl.constexpr, PITCH: tl.constexpr, KIND: tl.constexpr, PLANES: tl.constexpr,
-    GATE_LIMIT: tl.constexpr, UP_LIMIT: tl.constexpr, TOKENS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-) -> None:  # fmt: skip
-    """`x` is in the order of the planes. The weights are the left operand, since a few tokens suit the narrow side."""
-    SPAN: tl.constexpr = COLUMNS // PLANES
-    across = tl.cdiv(HEIGHT, ROWS)
-    tokens, is_own, matrix, is_used = find_tile(tl.program_id(0) // across, ids, starts, count, TOKENS)
-    if is_used:
-        rows, lines = tl.program_id(0) % across * ROWS + tl.arange(0, ROWS), tokens
-        if sources is not None:
-            lines = tl.load(sources + tokens, is_own, 0)
-        at_codes, at_scales, like = matrix * code_stride, matrix * scale_stride, tl.zeros((1,), x.dtype.element_ty)
-        total, up = tl.zeros((ROWS, TOKENS), tl.float32), tl.zeros((ROWS, TOKENS), tl.float32)
-        for step in range(tl.cdiv(WIDTH, COLUMNS)):
-            first, columns = step * (SPAN // 2), step * SPAN + tl.arange(0, SPAN)[:, None]
-            words, factors = formats.load_words(
-                codes + at_codes, scales + at_scales, rows, first, like, HEIGHT, PITCH, KIND, SPAN // 2
+        for step in range(tl.cdiv(NUM_COLUMNS, BLOCK_COLUMNS)):
+            first_word = step * BLOCK_WORDS
+            plane_columns = step * BLOCK_PLANE_COLUMNS + tl.arange(0, BLOCK_PLANE_COLUMNS)[:, None]
+            words, scales = load_words(
+                codes_ptr + codes_offset,
+                scales_ptr + scales_offset,
+                rows,
+                first_word,
+                like,
+                NUM_ROWS,
+                ROW_STRIDE,
+                FORMAT,
+                BLOCK_WORDS,
             )
-            if up_codes is not None:
-                up_words, up_factors = formats.load_words(
-                    up_codes + at_codes, up_scales + at_scales, rows, first, like, HEIGHT, PITCH, KIND, SPAN // 2
+            if up_codes_ptr is not None:
+                up_words, up_scales = load_words(
+                    up_codes_ptr + codes_offset,
+                    up_scales_ptr + scales_offset,
+                    rows,
+                    first_word,
+                    like,
+                    NUM_ROWS,
+                    ROW_STRIDE,
+                    FORMAT,
+                    BLOCK_WORDS,
                 )
-            for plane in tl.static_range(PLANES):
-                places = x + lines[None, :] * WIDTH + plane * (WIDTH // PLANES) + columns
-                inputs = tl.load(places, is_own[None, :] & (columns < WIDTH // PLANES), 0)
-                total = launch.dot(formats.decode(words, factors, plane, like, KIND), inputs, total)
-                if up_codes is not None:
-                    up = launch.dot(formats.decode(up_words, up_factors, plane, like, KIND), inputs, up)
-        if KIND == formats.INT8:
-            total *= tl.load(scales + at_scales + rows, rows < HEIGHT, 0)[:, None]
-        if up_codes is not None:
-            total = by_row.situ(total, up, GATE_LIMIT, UP_LIMIT)
-        tl.store(out + tokens[None, :] * HEIGHT + rows[:, None], total, is_own[None, :] & (rows < HEIGHT)[:, None])
+            for plane in tl.static_range(NUM_PLANES):
+                x_ptrs = x_ptr + source_ids[None, :] * NUM_COLUMNS + plane * PLANE_COLUMNS + plane_columns
+                x = tl.load(x_ptrs, mask=token_mask[None, :] & (plane_columns < PLANE_COLUMNS), other=0)
+                total = dot(decode(words, scales, plane, like, FORMAT), x, total)
+                if up_codes_ptr is not None:
+                    up_total = dot(decode(up_words, up_scales, plane, like, FORMAT), x, up_total)
+
+        if FORMAT == INT8:  # It has one scale for each row, which can be applied to the finished sum.
+            total *= tl.load(scales_ptr + scales_offset + rows, mask=rows < NUM_ROWS, other=0)[:, None]
+        if up_codes_ptr is not None:
+            total = situ(total, up_total, GATE_LIMIT, UP_LIMIT)
+        out_ptrs = out_ptr + tokens[None, :] * NUM_ROWS + rows[:, None]
+        tl.store(out_ptrs, total, mask=token_mask[None, :] & (rows < NUM_ROWS)[:, None])
 
 
-@triton.jit(do_not_specialize=["count"])
-def transposed_product(
-    grad: tl.tensor, out: tl.tensor, codes: tl.tensor, scales: tl.tensor, ids: tl.tensor, starts: tl.tensor, count: int,
-    code_stride: tl.tensor, scale_stride: tl.tensor, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, PITCH: tl.constexpr,
-    KIND: tl.constexpr, PLANES: tl.constexpr, TOKENS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-) -> None:  # fmt: skip
-    """A program takes some columns of one plane."""
-    across = tl.cdiv(WIDTH, COLUMNS * PLANES) * PLANES
-    tokens, is_own, matrix, is_used = find_tile(tl.program_id(0) // across, ids, starts, count, TOKENS)
-    if is_used:
-        first, plane = tl.program_id(0) % across // PLANES * (COLUMNS // 2), tl.program_id(0) % PLANES
-        codes, scales = codes + matrix * code_stride, scales + matrix * scale_stride
-        total, like = tl.zeros((TOKENS, COLUMNS), tl.float32), tl.zeros((1,), grad.dtype.element_ty)
-        for top in range(0, HEIGHT, ROWS):
-            rows = top + tl.arange(0, ROWS)
-            slopes = tl.load(grad + tokens[:, None] * HEIGHT + rows, is_own[:, None] & (rows < HEIGHT), 0)
-            words, factors = formats.load_words(codes, scales, rows, first, like, HEIGHT, PITCH, KIND, COLUMNS // 2)
-            values = formats.decode(words, factors, plane, like, KIND)
-            if KIND == formats.INT8:
-                values = launch.narrowed(values * tl.load(scales + rows, rows < HEIGHT, 0)[:, None], like)
-            total = launch.dot(slopes, values, total)
-        columns = (2 * first + tl.arange(0, COLUMNS)) * PLANES + plane
-        tl.store(out + tokens[:, None] * WIDTH + columns, total, is_own[:, None] & (columns < WIDTH))
+@triton.jit(do_not_specialize=["num_tokens"])
+def transposed_product_kernel(
+    grad_ptr: tl.tensor,  # [num_tokens, NUM_ROWS]
+    out_ptr: tl.tensor,  # [num_tokens, NUM_COLUMNS]
+    codes_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    matrix_ids_ptr: tl.tensor,
+    tile_starts_ptr: tl.tensor,
+    num_tokens: int,
+    codes_stride: tl.tensor,
+    scales_stride: tl.tensor,
+    NUM_ROWS: tl.constexpr,
+    NUM_COLUMNS: tl.constexpr,
+    ROW_STRIDE: tl.constexpr,
+    FORMAT: tl.constexpr,
+    NUM_PLANES: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
+) -> None:
+    """Compute `grad @ weight` for a tile and `BLOCK_COLUMNS` columns of one plane, much as `product_kernel` does."""
+    BLOCK_WORDS: tl.constexpr = BLOCK_COLUMNS // 2
+
+    programs_per_tile = tl.cdiv(NUM_COLUMNS, BLOCK_COLUMNS * NUM_PLANES) * NUM_PLANES
+    tile = tl.program_id(0) // programs_per_tile
+    tokens, token_mask, matrix, has_tokens = find_tile(tile, matrix_ids_ptr, tile_starts_ptr, num_tokens, BLOCK_TOKENS)
+    if has_tokens:
+        first_word = tl.program_id(0) % programs_per_tile // NUM_PLANES * BLOCK_WORDS
+        plane = tl.program_id(0) % NUM_PLANES
+        codes_ptr += matrix * codes_stride
+        scales_ptr += matrix * scales_stride
+        total = tl.zeros((BLOCK_TOKENS, BLOCK_COLUMNS), tl.float32)
+        like = tl.zeros((1,), grad_ptr.dtype.element_ty)  # It only tells the decoder the inputs' dtype.
+
+        for first_row in range(0, NUM_ROWS, BLOCK_ROWS):
+            rows = first_row + tl.arange(0, BLOCK_ROWS)
+            grad_ptrs = grad_ptr + tokens[:, None] * NUM_ROWS + rows
+            grad = tl.load(grad_ptrs, mask=token_mask[:, None] & (rows < NUM_ROWS), other=0)
+            words, scales = load_words(
+                codes_ptr, scales_ptr, rows, first_word, like, NUM_ROWS, ROW_STRIDE, FORMAT, BLOCK_WORDS
+            )
+            weight = decode(words, scales, plane, like, FORMAT)
+            if FORMAT == INT8:  # The sum runs over the rows, so their scales cannot wait until it is finished.
+                row_scales = tl.load(scales_ptr + rows, mask=rows < NUM_ROWS, other=0)
+                weight = as_operand(weight * row_scales[:, None], like)
+            total = dot(grad, weight, total)
+
+        columns = (2 * first_word + tl.arange(0, BLOCK_COLUMNS)) * NUM_PLANES + plane
+        out_ptrs = out_ptr + tokens[:, None] * NUM_COLUMNS + columns
+        tl.store(out_ptrs, total, mask=token_mask[:, None] & (columns < NUM_COLUMNS))

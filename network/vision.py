@@ -1,6 +1,10 @@
-"""The vision tower and the projector. Images of any sizes go through them together, as rows of patches."""
+"""The vision tower, which encodes images, and the projector, which turns its features into token embeddings.
 
-from collections.abc import Sequence
+Images of any sizes go through them together. Their patches are the rows of one tensor, image after image and row by
+row within an image, and a `Grid` for each image says where it ends.
+"""
+
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -13,10 +17,12 @@ from ..configuration_kimi_k3 import MERGE_SIZE, require
 from .layers import RMSNorm
 from .linear import project, projection
 
-Grid = tuple[int, int]  # rows and columns of patches
+Grid = tuple[int, int]  # An image's rows and columns of patches.
 
-TOWER_EPS, ROTARY_BASE = torch.finfo(torch.float32).eps, 10000.0
-IMPLEMENTED = {
+TOWER_NORM_EPS = torch.finfo(torch.float32).eps
+ROTARY_BASE = 10000.0
+# These keys of `vision_config` choose among architectures, of which only the released one is implemented.
+IMPLEMENTED_OPTIONS = {
     "activation_func": "gelu_pytorch_tanh",
     "attn_bias": False,
     "linear_bias": False,
@@ -34,7 +40,7 @@ IMPLEMENTED = {
 
 @dataclass(frozen=True)
 class VisionSizes:
-    """Keys of `vision_config`, which default to the released values."""
+    """The numbers in `vision_config`, under its own names. They default to the released values."""
 
     vt_hidden_size: int = 1024
     vt_intermediate_size: int = 4096
@@ -47,126 +53,199 @@ class VisionSizes:
     projector_ln_eps: float = 1e-5
 
     @classmethod
-    def read(cls, config: dict[str, Any]) -> "VisionSizes":
-        for key, value in IMPLEMENTED.items():
-            given = list(x) if isinstance(x := config.get(key, value), tuple) else x
-            require(given == value, f"vision_config.{key} is {given!r}, and only {value!r} is implemented")
-        sizes = {field.name: config[field.name] for field in fields(cls) if field.name in config}
-        for key, size in sizes.items():
-            is_valid = isinstance(size, type(getattr(cls, key))) and size > 0
-            require(is_valid, f"vision_config.{key} is {size!r}, and must be a positive number")
+    def read(cls, config: Mapping[str, Any]) -> "VisionSizes":
+        """Take the sizes from `vision_config`. Raise if one is invalid, or if an option is not implemented."""
+        for key, implemented in IMPLEMENTED_OPTIONS.items():
+            given = config.get(key, implemented)
+            if isinstance(given, tuple):
+                given = list(given)
+            require(given == implemented, f"vision_config.{key} is {given!r}, and only {implemented!r} is implemented")
+
+        sizes = {}
+        for field in fields(cls):
+            if field.name not in config:
+                continue
+            size = config[field.name]
+            is_valid = isinstance(size, type(getattr(cls, field.name))) and size > 0
+            require(is_valid, f"vision_config.{field.name} is {size!r}, and must be a positive number")
+            sizes[field.name] = size
         return cls(**sizes)
 
 
+def count_patches(grids: Sequence[Grid]) -> list[int]:
+    return [rows * columns for rows, columns in grids]
+
+
 class PositionTable(nn.Module):
+    """Learned position embeddings for one grid of patches, which are resized to the grid of each image."""
+
     def __init__(self, sizes: VisionSizes) -> None:
         super().__init__()
-        self.weight = nn.Parameter(
-            torch.empty(sizes.init_pos_emb_height, sizes.init_pos_emb_width, sizes.vt_hidden_size)
-        )
+        shape = (sizes.init_pos_emb_height, sizes.init_pos_emb_width, sizes.vt_hidden_size)
+        self.weight = nn.Parameter(torch.empty(shape))
 
     def forward(self, grids: Sequence[Grid]) -> Tensor:
+        """Return the embeddings `[patches, hidden]` of all the images."""
         table = self.weight.permute(2, 0, 1)[None].float()
-        resized = {grid: F.interpolate(table, grid, mode="bilinear")[0].flatten(1).T for grid in set(grids)}
-        return torch.cat([resized[grid] for grid in grids]).to(self.weight.dtype)
+        embeddings = {}
+        for grid in set(grids):
+            resized = F.interpolate(table, grid, mode="bilinear")[0]
+            embeddings[grid] = resized.flatten(1).T
+        return torch.cat([embeddings[grid] for grid in grids]).to(self.weight.dtype)
 
 
 class PatchProjection(nn.Conv2d):
-    """Its kernel covers a whole patch, so it is a matrix product, which is faster and which cuDNN does not round."""
+    """A convolution whose kernel covers a whole patch.
+
+    It runs as a matrix product, which is faster, and which avoids cuDNN's rounding of float32.
+    """
 
     def forward(self, patches: Tensor) -> Tensor:
+        """Map `[patches, 3, size, size]` to `[patches, hidden, 1, 1]`."""
         return F.linear(patches.flatten(1), self.weight.flatten(1))[..., None, None]
 
 
 class PatchEmbedding(nn.Module):
+    """Projects each patch's pixels to a vector, and adds the embedding of its position."""
+
     def __init__(self, sizes: VisionSizes) -> None:
         super().__init__()
-        self.proj = PatchProjection(3, sizes.vt_hidden_size, sizes.patch_size, sizes.patch_size, bias=False)
+        self.proj = PatchProjection(
+            3, sizes.vt_hidden_size, kernel_size=sizes.patch_size, stride=sizes.patch_size, bias=False
+        )
         self.pos_emb = PositionTable(sizes)
 
     def forward(self, patches: Tensor, grids: Sequence[Grid]) -> Tensor:
-        positions = self.pos_emb(grids)
-        return self.proj(patches.to(positions)).flatten(1) + positions
+        """Map `[patches, 3, size, size]`, of any dtype and device, to `[patches, hidden]`."""
+        position_embeddings = self.pos_emb(grids)
+        patches = patches.to(position_embeddings)
+        return self.proj(patches).flatten(1) + position_embeddings
 
 
-def rotations(grids: Sequence[Grid], head_dim: int, device: torch.device) -> Tensor:
-    """`[patches, 1, 1, head_dim / 2]` complex turns, by the column and by the row in turn."""
-    rates = ROTARY_BASE ** -(torch.arange(0, head_dim, 4, device=device) / head_dim)
-    places = torch.cat([torch.cartesian_prod(*(torch.arange(side, device=device) for side in grid)) for grid in grids])
-    angles = (places.flip(1)[:, None] * rates[:, None]).flatten(1)
+def rotary_factors(grids: Sequence[Grid], head_dim: int, device: torch.device) -> Tensor:
+    """Return the two-dimensional rotary embedding, as complex factors `[patches, 1, 1, head_dim / 2]`.
+
+    Each factor rotates two adjacent channels of a head. Pair `2i` turns by the patch's column times frequency `i`, and
+    pair `2i + 1` by its row times the same frequency.
+    """
+    frequencies = ROTARY_BASE ** -(torch.arange(0, head_dim, 4, device=device) / head_dim)
+    coordinates = [
+        torch.cartesian_prod(torch.arange(rows, device=device), torch.arange(columns, device=device))
+        for rows, columns in grids
+    ]
+    column_and_row = torch.cat(coordinates).flip(1)
+    angles = (column_and_row[:, None] * frequencies[:, None]).flatten(1)
     return torch.polar(torch.ones_like(angles), angles)[:, None, None]
 
 
-class VisionMLP(nn.Module):
-    def __init__(self, hidden: int, width: int) -> None:
-        super().__init__()
-        self.fc0, self.fc1 = projection(hidden, width), projection(width, hidden)
+def apply_rotary(x: Tensor, rotary: Tensor) -> Tensor:
+    """Rotate `[patches, ..., head_dim]` by `rotary_factors`, in float32."""
+    rotated = torch.view_as_complex(x.float().unflatten(-1, (-1, 2))) * rotary
+    return torch.view_as_real(rotated).flatten(-2).to(x.dtype)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return project(self.fc1, F.gelu(project(self.fc0, x), approximate="tanh"))
+
+class VisionMLP(nn.Module):
+    """Two projections with a GELU between them."""
+
+    def __init__(self, hidden_size: int, intermediate_size: int) -> None:
+        super().__init__()
+        self.fc0 = projection(hidden_size, intermediate_size)
+        self.fc1 = projection(intermediate_size, hidden_size)
+
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        return project(self.fc1, F.gelu(project(self.fc0, hidden_states), approximate="tanh"))
 
 
 class VisionBlock(GradientCheckpointingLayer):
+    """A pre-norm transformer block in which each patch attends to all the patches of its own image."""
+
     def __init__(self, sizes: VisionSizes) -> None:
         super().__init__()
-        hidden, self.heads = sizes.vt_hidden_size, sizes.vt_num_attention_heads
-        self.norm0, self.wqkv = RMSNorm(hidden, TOWER_EPS), projection(hidden, 3 * sizes.qkv_hidden_size)
-        self.wo, self.norm1 = projection(sizes.qkv_hidden_size, hidden), RMSNorm(hidden, TOWER_EPS)
-        self.mlp = VisionMLP(hidden, sizes.vt_intermediate_size)
+        hidden_size = sizes.vt_hidden_size
+        self.num_heads = sizes.vt_num_attention_heads
+        self.norm0 = RMSNorm(hidden_size, TOWER_NORM_EPS)
+        self.wqkv = projection(hidden_size, 3 * sizes.qkv_hidden_size)
+        self.wo = projection(sizes.qkv_hidden_size, hidden_size)
+        self.norm1 = RMSNorm(hidden_size, TOWER_NORM_EPS)
+        self.mlp = VisionMLP(hidden_size, sizes.vt_intermediate_size)
 
-    def forward(self, x: Tensor, turns: Tensor, counts: list[int]) -> Tensor:
-        qk, v = project(self.wqkv, self.norm0(x)).unflatten(-1, (3, self.heads, -1)).split([2, 1], dim=1)
-        turned = torch.view_as_complex(qk.float().unflatten(-1, (-1, 2))) * turns
-        q, k = torch.view_as_real(turned).flatten(-2).to(v.dtype).split(1, dim=1)
-        images = zip(*(part.permute(1, 2, 0, 3).split(counts, dim=2) for part in (q, k, v)), strict=True)
-        mixed = torch.cat([F.scaled_dot_product_attention(*image)[0].transpose(0, 1) for image in images])
-        x = x + project(self.wo, mixed.flatten(1))
-        return x + self.mlp(self.norm1(x))
+    def forward(self, hidden_states: Tensor, rotary: Tensor, patch_counts: list[int]) -> Tensor:
+        """Map `[patches, hidden]` to the same shape. `patch_counts` has the number of patches in each image."""
+        hidden_states = hidden_states + self.attend(self.norm0(hidden_states), rotary, patch_counts)
+        return hidden_states + self.mlp(self.norm1(hidden_states))
+
+    def attend(self, hidden_states: Tensor, rotary: Tensor, patch_counts: list[int]) -> Tensor:
+        qkv = project(self.wqkv, hidden_states).unflatten(-1, (3, self.num_heads, -1))
+        query_and_key, value = qkv.split([2, 1], dim=1)
+        query, key = apply_rotary(query_and_key, rotary).split(1, dim=1)
+
+        def split_images(x: Tensor) -> Sequence[Tensor]:
+            """Turn `[patches, 1, heads, head_dim]` into `[1, heads, patches, head_dim]` for each image."""
+            return x.permute(1, 2, 0, 3).split(patch_counts, dim=2)
+
+        images = zip(split_images(query), split_images(key), split_images(value), strict=True)
+        output = torch.cat([F.scaled_dot_product_attention(q, k, v)[0].transpose(0, 1) for q, k, v in images])
+        return project(self.wo, output.flatten(1))
 
 
 class VisionEncoder(nn.Module):
+    """The stack of blocks, and the norm after it."""
+
     def __init__(self, sizes: VisionSizes) -> None:
         super().__init__()
-        self.head_dim, self.gradient_checkpointing = sizes.qkv_hidden_size // sizes.vt_num_attention_heads, False
+        self.head_dim = sizes.qkv_hidden_size // sizes.vt_num_attention_heads
+        self.gradient_checkpointing = False
         self.blocks = nn.ModuleList(VisionBlock(sizes) for _ in range(sizes.vt_num_hidden_layers))
-        self.final_layernorm = RMSNorm(sizes.vt_hidden_size, TOWER_EPS)
+        self.final_layernorm = RMSNorm(sizes.vt_hidden_size, TOWER_NORM_EPS)
 
-    def forward(self, x: Tensor, grids: Sequence[Grid]) -> Tensor:
-        turns, counts = rotations(grids, self.head_dim, x.device), [rows * columns for rows, columns in grids]
-        if self.gradient_checkpointing and self.training and not x.requires_grad:
-            x = x.detach().requires_grad_()  # or reentrant checkpointing would leave the blocks' adapters untrained
+    def forward(self, hidden_states: Tensor, grids: Sequence[Grid]) -> Tensor:
+        """Map `[patches, hidden]` to the same shape."""
+        rotary = rotary_factors(grids, self.head_dim, hidden_states.device)
+        patch_counts = count_patches(grids)
+        if self.gradient_checkpointing and self.training and not hidden_states.requires_grad:
+            # Without an input that needs gradients, reentrant checkpointing would leave the blocks' adapters untrained.
+            hidden_states = hidden_states.detach().requires_grad_()
         for block in self.blocks:
-            x = block(x, turns, counts)
-        return self.final_layernorm(x)
+            hidden_states = block(hidden_states, rotary, patch_counts)
+        return self.final_layernorm(hidden_states)
+
+
+def merge_patches(image: Tensor, grid: Grid) -> Tensor:
+    """Put each square of `MERGE_SIZE²` patches side by side in one row, which becomes one token."""
+    rows, columns = grid
+    squares = image.view(rows // MERGE_SIZE, MERGE_SIZE, columns // MERGE_SIZE, MERGE_SIZE, -1).transpose(1, 2)
+    return squares.flatten(2).flatten(0, 1)
 
 
 class VisionTower(nn.Module):
+    """A vision transformer, from the pixels of patches to the features of image tokens."""
+
     def __init__(self, sizes: VisionSizes) -> None:
         super().__init__()
-        self.patch_size, self.patch_embed, self.encoder = sizes.patch_size, PatchEmbedding(sizes), VisionEncoder(sizes)
-        self.bytes_per_patch = 36 * sizes.qkv_hidden_size  # at a block's peak, in bf16
+        self.patch_size = sizes.patch_size
+        self.bytes_per_patch = 36 * sizes.qkv_hidden_size  # It bounds the activations at a block's peak, in bf16.
+        self.patch_embed = PatchEmbedding(sizes)
+        self.encoder = VisionEncoder(sizes)
 
     def forward(self, patches: Tensor, grids: Sequence[Grid]) -> Tensor:
-        """From `[patches, 3, size, size]` to a row for each square of patches, which holds them side by side."""
-        images = self.encoder(self.patch_embed(patches, grids), grids).split(
-            [rows * columns for rows, columns in grids]
-        )
-        squares = (
-            x.view(rows // MERGE_SIZE, MERGE_SIZE, columns // MERGE_SIZE, MERGE_SIZE, -1)
-            .transpose(1, 2)
-            .flatten(2)
-            .flatten(0, 1)
-            for x, (rows, columns) in zip(images, grids, strict=True)
-        )
-        return torch.cat(list(squares))
+        """Map `[patches, 3, size, size]` to `[tokens, MERGE_SIZE² * hidden]`."""
+        hidden_states = self.encoder(self.patch_embed(patches, grids), grids)
+        images = hidden_states.split(count_patches(grids))
+        return torch.cat([merge_patches(image, grid) for image, grid in zip(images, grids, strict=True)])
 
 
 class Projector(nn.Module):
-    def __init__(self, sizes: VisionSizes, text_hidden: int) -> None:
-        super().__init__()
-        merged = sizes.vt_hidden_size * MERGE_SIZE**2
-        self.proj = nn.Sequential(projection(merged, merged), nn.GELU(), projection(merged, text_hidden))
-        self.post_norm = RMSNorm(text_hidden, sizes.projector_ln_eps)
+    """An MLP and a norm, from the tower's features to the language model's embeddings."""
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.post_norm(self.proj(x.to(self.post_norm.weight.device)))
+    def __init__(self, sizes: VisionSizes, text_hidden_size: int) -> None:
+        super().__init__()
+        merged_size = sizes.vt_hidden_size * MERGE_SIZE**2
+        self.proj = nn.Sequential(
+            projection(merged_size, merged_size), nn.GELU(), projection(merged_size, text_hidden_size)
+        )
+        self.post_norm = RMSNorm(text_hidden_size, sizes.projector_ln_eps)
+
+    def forward(self, features: Tensor) -> Tensor:
+        """Map `[tokens, MERGE_SIZE² * hidden]`, on any device, to `[tokens, text_hidden]`."""
+        features = features.to(self.post_norm.weight.device)
+        return self.post_norm(self.proj(features))

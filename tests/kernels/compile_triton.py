@@ -13,7 +13,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from kimi_k3.kernels import triton_launch, triton_products
+from kimi_k3.kernels import triton_attention, triton_kda, triton_products, triton_rows
 from kimi_k3.offload.gpu_slots import SlotLayout
 from kimi_k3.ops.triton_table import KERNELS
 from kimi_k3.weights.formats import INT4, INT8, MXFP4, PackedMatrix
@@ -35,7 +35,7 @@ def compile_only(kernel, grid, *arguments, **options):
         f"spilled={stack + local}",
         f"shared={compiled.metadata.shared}",
         arguments[0].dtype,
-        *options.values(),
+        *(value for name, value in options.items() if name.startswith("BLOCK_") or name in ("num_warps", "num_stages")),
     )
 
 
@@ -84,7 +84,9 @@ if __name__ == "__main__":
     target = GPUTarget("cuda", int(sys.argv[1]), 32)
     driver = {"get_current_target": lambda: target, "get_current_device": lambda: 0, "get_current_stream": lambda _: 0}
     triton.runtime.driver.set_active(SimpleNamespace(**driver))
-    triton_launch.run, triton_products.has_large_memory = compile_only, lambda _: target.arch >= 90
+    for module in triton_attention, triton_kda, triton_products, triton_rows:
+        module.launch = compile_only
+    triton_products.has_large_shared_memory = lambda _: target.arch >= 90
     with torch.device("meta"):
         for dtype in [torch.bfloat16] + [torch.float32] * (target.arch == 90):
             call_all(dtype)

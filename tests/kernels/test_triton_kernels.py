@@ -217,8 +217,7 @@ def test_every_kernel_compiles_at_the_real_sizes(target):
     assert done.returncode == 0, done.stderr[-4000:]
     rows = [line.split() for line in done.stdout.splitlines()]
     sources = "".join(path.read_text() for path in ROOT.glob("kernels/triton_*.py"))
-    assert {row[0] for row in rows} == set(
-        re.findall(r"(?:launch\.run|return by_rows)\(\s*(?:tiles\.)?(\w+)", sources)
-    ) - {"kernel"}
+    launched = set(re.findall(r"\blaunch(?:_by_rows)?\(\s*(\w+)", sources)) - {"kernel"}
+    assert {row[0] for row in rows} == launched
     assert [row for row in rows if target == 90 and row[2] != "spilled=0"] == []
     assert [row for row in rows if target == 80 and int(row[3].removeprefix("shared=")) > 99 * 1024] == []
