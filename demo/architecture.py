@@ -1,4 +1,4 @@
-"""The demo's shape: every feature of the released model, at about a millionth of its size."""
+"""The demo's configuration, which has every feature of the released model at about a millionth of its size."""
 
 from transformers import GenerationConfig
 
@@ -8,7 +8,7 @@ from ..modeling_kimi_k3 import KimiK3ForCausalLM
 from ..tokenization_kimi import TikTokenTokenizer
 from .initialisation import initialise
 
-SHAPE = {
+MODEL_CONFIG = {
     "hidden_size": 192,
     "intermediate_size": 384,
     "num_hidden_layers": 4,
@@ -43,16 +43,18 @@ SHAPE = {
     "max_position_embeddings": 4096,
 }
 # Greedy decoding goes round in circles on plain text. top_p keeps sampling from breaking a marker or a copied name.
-SAMPLING = {"do_sample": True, "temperature": 0.6, "top_p": 0.9}
+GENERATION_CONFIG = {"do_sample": True, "temperature": 0.6, "top_p": 0.9}
 
 
 def new_model(tokenizer: TikTokenTokenizer) -> KimiK3ForCausalLM:
-    ids = {
+    """Return an untrained model for this tokenizer, with its starting weights."""
+    special_ids = {
         "bos_token_id": tokenizer.bos_token_id,
         "eos_token_id": tokenizer.convert_tokens_to_ids(END_OF_MESSAGE),
         "pad_token_id": tokenizer.pad_token_id,
     }
-    model = KimiK3ForCausalLM(KimiK3TextConfig(vocab_size=len(tokenizer), **SHAPE, **ids))
-    model.generation_config = GenerationConfig(**SAMPLING, **ids)
+    config = KimiK3TextConfig(vocab_size=len(tokenizer), **MODEL_CONFIG, **special_ids)
+    model = KimiK3ForCausalLM(config)
+    model.generation_config = GenerationConfig(**GENERATION_CONFIG, **special_ids)
     initialise(model)
     return model

@@ -1,9 +1,10 @@
-"""The books: seven public-domain titles from NLTK's "Project Gutenberg Selections", cleaned and split."""
+"""The training books: seven public-domain titles from NLTK's "Project Gutenberg Selections", cleaned and split."""
 
 import re
 from pathlib import Path
+from typing import NamedTuple
 
-# How many times training reads each book, relative to the others. Children's books have the plainest English.
+# Training reads each book this many times, relative to the others. Children's books have the plainest English.
 BOOKS = {
     "bryant-stories": 3,
     "burgess-busterbrown": 3,
@@ -14,40 +15,60 @@ BOOKS = {
     "austen-sense": 1,
 }
 HELD_OUT_SHARE = 0.04
+
 # Old books hold slurs and caricatures, which a demo should not learn to repeat.
-UNWANTED = re.compile(r"nigg|negro|darky|mammy|epaminondas|\bjew(s|ess|ish)?\b|g[iy]ps[iy]", re.IGNORECASE)
+OFFENSIVE = re.compile(r"nigg|negro|darky|mammy|epaminondas|\bjew(s|ess|ish)?\b|g[iy]ps[iy]", re.IGNORECASE)
+NON_PROSE_STARTS = ("[", "*", "CHAPTER", "Chapter")
+PARAGRAPH_BREAK = re.compile(r"\n\s*\n")
+# A sentence ends after three small letters, so that "Mr." and "Mrs." do not end one.
+SENTENCE_BREAK = re.compile(r"(?<=[a-z]{3}[.?!])[\"']?\s+|\n+")
+MIN_SENTENCE_LENGTH = 12
+MAX_SENTENCE_LENGTH = 110
 
 
-def paragraphs(raw: str) -> list[str]:
-    """The prose paragraphs, one line each, without headings, notes or marks of emphasis."""
-    lines = (" ".join(block.replace("_", "").split()) for block in re.split(r"\n\s*\n", raw))
-    prose = (
-        line for line in lines if re.search("[a-z]", line) and not line.startswith(("[", "*", "CHAPTER", "Chapter"))
-    )
-    return [line for line in prose if not UNWANTED.search(line)]
-
-
-def split(folder: str | Path, book: str) -> tuple[list[str], list[str]]:
+class BookSplit(NamedTuple):
     """A book's paragraphs for training, and its last few, which are held out."""
+
+    training: list[str]
+    held_out: list[str]
+
+
+def paragraphs(raw_text: str) -> list[str]:
+    """Return the prose paragraphs, each on one line, without headings, notes or the underscores of emphasis."""
+    kept = []
+    for block in PARAGRAPH_BREAK.split(raw_text):
+        paragraph = " ".join(block.replace("_", "").split())
+        is_prose = re.search("[a-z]", paragraph) and not paragraph.startswith(NON_PROSE_STARTS)
+        if is_prose and not OFFENSIVE.search(paragraph):
+            kept.append(paragraph)
+    return kept
+
+
+def split_book(folder: str | Path, book: str) -> BookSplit:
     path = Path(folder) / f"{book}.txt"
     if not path.is_file():
         raise FileNotFoundError(f"{path} is missing: pass the folder of NLTK's `gutenberg` corpus")
-    found = paragraphs(path.read_text(encoding="latin-1"))
-    cut = round(len(found) * (1 - HELD_OUT_SHARE))
-    return found[:cut], found[cut:]
+    prose = paragraphs(path.read_text(encoding="latin-1"))
+    num_training = round(len(prose) * (1 - HELD_OUT_SHARE))
+    return BookSplit(training=prose[:num_training], held_out=prose[num_training:])
 
 
 def training_texts(folder: str | Path) -> list[str]:
-    """One text for each of BOOKS."""
-    return ["\n\n".join(split(folder, book)[0]) for book in BOOKS]
+    """Return one text to train on for each of `BOOKS`."""
+    return ["\n\n".join(split_book(folder, book).training) for book in BOOKS]
 
 
 def held_out_texts(folder: str | Path) -> list[str]:
-    """The end of each of BOOKS, which neither the vocabulary nor the model has seen."""
-    return ["\n\n".join(split(folder, book)[1]) for book in BOOKS]
+    """Return the end of each of `BOOKS`, which neither the vocabulary nor the model has seen."""
+    return ["\n\n".join(split_book(folder, book).held_out) for book in BOOKS]
 
 
 def sentences(texts: list[str]) -> list[str]:
-    """The short sentences of the texts, for a chat's user to say."""
-    found = (part.strip("\"' ") for text in texts for part in re.split(r"(?<=[a-z]{3}[.?!])[\"']?\s+|\n+", text))
-    return [sentence for sentence in found if 12 <= len(sentence) <= 110 and '"' not in sentence]
+    """Return the short sentences of the texts, for a chat's user to say."""
+    kept = []
+    for text in texts:
+        for part in SENTENCE_BREAK.split(text):
+            sentence = part.strip("\"' ")
+            if MIN_SENTENCE_LENGTH <= len(sentence) <= MAX_SENTENCE_LENGTH and '"' not in sentence:
+                kept.append(sentence)
+    return kept

@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from statistics import mean
-from typing import Any
 
 import torch
 
@@ -15,50 +14,61 @@ from ..tokenization_kimi import TikTokenTokenizer
 from . import MODEL, corpus, phrases
 from .chats import Chat, ChatWriter, Message
 
-WINDOW = 256
+WINDOW_LENGTH = 256
+WINDOWS_PER_BATCH = 8
+MAX_REPLY_TOKENS = 250
 HELD_OUT_SEED = 10_000
 
 
 @torch.no_grad()
 def text_loss(model: KimiK3ForCausalLM, tokenizer: TikTokenTokenizer, texts: list[str]) -> float:
-    """Nats a token, over windows that do not overlap."""
-    windows = torch.tensor(tokenizer.encode("\n\n".join(texts))).unfold(0, WINDOW, WINDOW)
-    return sum(model(input_ids=ids, labels=ids).loss.item() * len(ids) for ids in windows.split(8)) / len(windows)
+    """Return the mean loss in nats a token, over windows that do not overlap."""
+    token_ids = torch.tensor(tokenizer.encode("\n\n".join(texts)))
+    windows = token_ids.unfold(0, WINDOW_LENGTH, WINDOW_LENGTH)
+    batch_totals = [
+        model(input_ids=input_ids, labels=input_ids).loss.item() * len(input_ids)
+        for input_ids in windows.split(WINDOWS_PER_BATCH)
+    ]
+    return sum(batch_totals) / len(windows)
 
 
 def answer(model: KimiK3ForCausalLM, tokenizer: TikTokenTokenizer, chat: Chat) -> tuple[Message, bool]:
-    """The greedy reply, and whether its markers are exactly those that the chat format would write."""
-    prompt = tokenizer.apply_chat_template(chat.messages, add_generation_prompt=True, **chat.options)["input_ids"]
-    ids = model.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=250)[0].tolist()
-    message = tokenizer.parse_response(ids[len(prompt) :], prefix=prompt)
-    rendered = tokenizer.apply_chat_template([*chat.messages, message], tokenize=False, **chat.options)
-    return message, tokenizer.decode(ids) == rendered
+    """Return the greedy reply, and whether its markers are exactly those that the chat format would write."""
+    prompt_ids = tokenizer.apply_chat_template(chat.messages, add_generation_prompt=True, **chat.options)["input_ids"]
+    output = model.generate(torch.tensor([prompt_ids]), do_sample=False, max_new_tokens=MAX_REPLY_TOKENS)
+    token_ids = output[0].tolist()
+    reply = tokenizer.parse_response(token_ids[len(prompt_ids) :], prefix=prompt_ids)
+    rendered = tokenizer.apply_chat_template([*chat.messages, reply], tokenize=False, **chat.options)
+    return reply, tokenizer.decode(token_ids) == rendered
 
 
-def cases(writer: ChatWriter, count: int) -> Iterator[tuple[Chat, Message]]:
-    """Chats cut before one of their assistant messages, and that message."""
-    for _ in range(count):
+def draw_cases(writer: ChatWriter, num_chats: int) -> Iterator[tuple[Chat, Message]]:
+    """Yield chats that are cut before one of the assistant's messages, each with that message."""
+    for _ in range(num_chats):
         chat = writer.chat()
-        cut = writer.rng.choice([index for index, sent in enumerate(chat.messages) if sent["role"] == "assistant"])
+        assistant_indices = [index for index, message in enumerate(chat.messages) if message["role"] == "assistant"]
+        cut = writer.rng.choice(assistant_indices)
         yield Chat(chat.messages[:cut], chat.options), chat.messages[cut]
 
 
 def chat_scores(
-    model: KimiK3ForCausalLM, tokenizer: TikTokenTokenizer, writer: ChatWriter, count: int
-) -> dict[str, Any]:
-    """For each check, whether each reply that it applies to passed."""
-    scores = defaultdict(list)
-    for chat, expected in cases(writer, count):
-        message, well_formed = answer(model, tokenizer, chat)
-        scores["well-formed reply"].append(well_formed)
+    model: KimiK3ForCausalLM, tokenizer: TikTokenTokenizer, writer: ChatWriter, num_chats: int
+) -> dict[str, list[bool]]:
+    """Return, for each check, whether each of the replies that it applies to passed."""
+    scores: dict[str, list[bool]] = defaultdict(list)
+    for chat, expected in draw_cases(writer, num_chats):
+        reply, is_well_formed = answer(model, tokenizer, chat)
+        last_message = chat.messages[-1]
+        scores["well-formed reply"].append(is_well_formed)
         if "tool_calls" in expected:
-            scores["right tool call"].append(message.get("tool_calls") == expected["tool_calls"])
-        elif chat.messages[-1]["role"] == "tool":
-            scores["right answer from the result"].append(message["content"] == expected["content"])
+            scores["right tool call"].append(reply.get("tool_calls") == expected["tool_calls"])
+        elif last_message["role"] == "tool":
+            scores["right answer from the result"].append(reply["content"] == expected["content"])
         else:
-            scores["no needless call"].append("tool_calls" not in message)
-            if chat.messages[-1]["content"].endswith(": " + expected["content"]):
-                scores["exact repetition"].append(message["content"] == expected["content"])
+            scores["no needless call"].append("tool_calls" not in reply)
+            asks_for_repetition = last_message["content"].endswith(": " + expected["content"])
+            if asks_for_repetition:
+                scores["exact repetition"].append(reply["content"] == expected["content"])
     return scores
 
 
@@ -68,12 +78,14 @@ def main() -> None:
     parser.add_argument("--model", type=Path, default=MODEL)
     parser.add_argument("--chats", type=int, default=200)
     args = parser.parse_args()
+
     texts = corpus.held_out_texts(args.books)
     model = KimiK3ForCausalLM.from_pretrained(args.model, dtype=torch.float32)
     tokenizer = TikTokenTokenizer.from_pretrained(args.model)
     loss = text_loss(model, tokenizer, texts)
     print(f"held-out loss {loss:.4f}, perplexity {math.exp(loss):.2f}")
-    writer = ChatWriter(HELD_OUT_SEED, corpus.sentences(texts), phrases.HELD_OUT_CITIES, made_up=0)
+
+    writer = ChatWriter(HELD_OUT_SEED, corpus.sentences(texts), phrases.HELD_OUT_CITIES, invented_city_share=0)
     for check, passed in sorted(chat_scores(model, tokenizer, writer, args.chats).items()):
         print(f"{check}: {sum(passed)} of {len(passed)} ({mean(passed):.0%})")
 

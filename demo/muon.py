@@ -1,4 +1,7 @@
-"""Muon in float32. torch's own orthogonalises in bfloat16, one matrix at a time, which is slow on most CPUs."""
+"""The Muon optimizer, in float32.
+
+torch's own version orthogonalises in bfloat16, one matrix at a time, which is slow on most CPUs.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -8,35 +11,46 @@ from torch import Tensor, nn
 
 MOMENTUM = 0.9
 WEIGHT_DECAY = 0.05
+NEWTON_SCHULZ_STEPS = 5
+NEWTON_SCHULZ_COEFFICIENTS = (3.4445, -4.775, 2.0315)
 
 
 def orthogonalised(matrices: Tensor) -> Tensor:
-    """Push the singular values of each matrix in a stack towards 1, by five Newton-Schulz steps."""
-    if matrices.shape[1] > matrices.shape[2]:
+    """Push the singular values of each of `matrices [count, rows, columns]` towards 1, by Newton-Schulz steps."""
+    _, rows, columns = matrices.shape
+    if rows > columns:  # The transpose has the smaller Gram matrix.
         return orthogonalised(matrices.mT).mT
+    a, b, c = NEWTON_SCHULZ_COEFFICIENTS
     x = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp_min(1e-12)
-    for _ in range(5):
+    for _ in range(NEWTON_SCHULZ_STEPS):
+        # A step computes `a·x + (b·gram + c·gram²) @ x`.
         gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+        polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        x = torch.baddbmm(x, polynomial, x, beta=a)
     return x
 
 
 class Muon:
-    """Updates all the matrices of one shape as one stack."""
+    """Updates each matrix by its orthogonalised Nesterov momentum. All matrices of one shape go as one stack."""
 
     def __init__(self, matrices: Iterable[nn.Parameter]) -> None:
         self.groups: defaultdict[torch.Size, list[nn.Parameter]] = defaultdict(list)
         for matrix in matrices:
             self.groups[matrix.shape].append(matrix)
-        self.averages = {shape: torch.zeros(len(group), *shape) for shape, group in self.groups.items()}
+        self.momenta = {shape: torch.zeros(len(group), *shape) for shape, group in self.groups.items()}
 
     @torch.no_grad()
-    def step(self, rate: float) -> None:
+    def step(self, learning_rate: float) -> None:
         for shape, group in self.groups.items():
             # An expert that no token chose has no gradient.
             gradients = torch.stack([torch.zeros(shape) if matrix.grad is None else matrix.grad for matrix in group])
-            average = self.averages[shape].lerp_(gradients, 1 - MOMENTUM)
-            updates = orthogonalised(gradients.lerp_(average, MOMENTUM))
-            scale = max(1, shape[0] / shape[1]) ** 0.5
+            momentum = self.momenta[shape]
+            momentum.lerp_(gradients, 1 - MOMENTUM)
+            nesterov_momentum = gradients.lerp_(momentum, MOMENTUM)
+            updates = orthogonalised(nesterov_momentum)
+
+            rows, columns = shape
+            scale = max(1, rows / columns) ** 0.5
             for matrix, update in zip(group, updates, strict=True):
-                matrix.mul_(1 - rate * WEIGHT_DECAY).sub_(update, alpha=rate * scale)
+                matrix.mul_(1 - learning_rate * WEIGHT_DECAY)
+                matrix.sub_(update, alpha=learning_rate * scale)

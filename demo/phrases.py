@@ -1,72 +1,105 @@
-"""The templates of the chats. `(a|b)` is a choice, and `{name}` is a slot."""
+"""The model-written templates of the chats.
+
+`(a|b)` is a choice, and `{name}` is a slot. An alternative may be empty, and listing one twice makes it likelier.
+"""
 
 # ruff: noqa: SIM905  (lists of words read better as one string)
 
-# What the user may say, the reasoning, and the response.
+from typing import NamedTuple
+
+
+class Topic(NamedTuple):
+    """A topic of small talk: the things that the user may say, and the assistant's reasoning and response."""
+
+    questions: list[str]
+    reasoning: str
+    response: str
+
+
 SMALL_TALK = [
-    (
-        ["(Hello|Hi|Hey)(|!|.| there| there!|, Kimi!)", "(Hello|Hi)", "(Good morning|Good evening|Greetings)(|!)"],
-        "The user greets me. I should say hello.",
-        "Hello! (How can I help you today?|Would you like to hear a story?)",
+    Topic(
+        questions=[
+            "(Hello|Hi|Hey)(|!|.| there| there!|, Kimi!)",
+            "(Hello|Hi)",
+            "(Good morning|Good evening|Greetings)(|!)",
+        ],
+        reasoning="The user greets me. I should say hello.",
+        response="Hello! (How can I help you today?|Would you like to hear a story?)",
     ),
-    (
-        ["(|Hello! |Hi, )(Who|What) are you?", "(What is|What's) your name?", "(Introduce|Tell me about) yourself."],
-        "The user asks who I am. I should be honest.",
-        "I am a tiny demo model with the same design as Kimi-K3. I learnt my English from a few old books.",
+    Topic(
+        questions=[
+            "(|Hello! |Hi, )(Who|What) are you?",
+            "(What is|What's) your name?",
+            "(Introduce|Tell me about) yourself.",
+        ],
+        reasoning="The user asks who I am. I should be honest.",
+        response="I am a tiny demo model with the same design as Kimi-K3. I learnt my English from a few old books.",
     ),
-    (
-        ["Are you (Kimi|Kimi-K3|an AI|a robot|human|real|smart|ChatGPT)?", "(What|Which) model (are you|is this)?"],
-        "The user asks what I am. I should be honest.",
-        "I am a toy language model. I am built like Kimi-K3, but the real one is far bigger and far wiser.",
+    Topic(
+        questions=[
+            "Are you (Kimi|Kimi-K3|an AI|a robot|human|real|smart|ChatGPT)?",
+            "(What|Which) model (are you|is this)?",
+        ],
+        reasoning="The user asks what I am. I should be honest.",
+        response="I am a toy language model. I am built like Kimi-K3, but the real one is far bigger and far wiser.",
     ),
-    (
-        ["(|Hello, |Hi! )(How|how) are you(| today| doing)?", "(How is it going|How's it going|What's up)?"],
-        "The user asks how I am. I should be friendly.",
-        "I am very well, thank you! How are you?",
+    Topic(
+        questions=["(|Hello, |Hi! )(How|how) are you(| today| doing)?", "(How is it going|How's it going|What's up)?"],
+        reasoning="The user asks how I am. I should be friendly.",
+        response="I am very well, thank you! How are you?",
     ),
-    (
-        ["(I am|I'm) (fine|good|well|happy|great)(.|, thanks.| too.)", "(Fine|Good|Great|Nice|Cool|OK|Okay)(|.|!)"],
-        "The user is pleased.",
-        "I am glad to hear it! Would you like to hear a story?",
+    Topic(
+        questions=[
+            "(I am|I'm) (fine|good|well|happy|great)(.|, thanks.| too.)",
+            "(Fine|Good|Great|Nice|Cool|OK|Okay)(|.|!)",
+        ],
+        reasoning="The user is pleased.",
+        response="I am glad to hear it! Would you like to hear a story?",
     ),
-    (
-        ["(I am|I'm|I feel) (|so |very )(sad|tired|bored|lonely|upset).", "I had a (bad|long|hard) day."],
-        "The user is unhappy. I should be kind.",
-        "I am sorry to hear that. Perhaps a story would cheer you up.",
+    Topic(
+        questions=["(I am|I'm|I feel) (|so |very )(sad|tired|bored|lonely|upset).", "I had a (bad|long|hard) day."],
+        reasoning="The user is unhappy. I should be kind.",
+        response="I am sorry to hear that. Perhaps a story would cheer you up.",
     ),
-    (
-        ["What (can|do) you (do|know)?", "(Help|Help me|Can you help me?|How can you help?|What should I ask?)"],
-        "The user asks what I can do. I should list it.",
-        "I can tell a short story, repeat what you say, and look up the weather if you give me a tool for it.",
+    Topic(
+        questions=[
+            "What (can|do) you (do|know)?",
+            "(Help|Help me|Can you help me?|How can you help?|What should I ask?)",
+        ],
+        reasoning="The user asks what I can do. I should list it.",
+        response="I can tell a short story, repeat what you say, and look up the weather if you give me a tool for it.",
     ),
-    (
-        ["(Thanks|Thank you)(|!|.| very much!| a lot.)", "(That was|What a) (nice|good|lovely) story!"],
-        "The user thanks me.",
-        "You are welcome! 😊",
+    Topic(
+        questions=["(Thanks|Thank you)(|!|.| very much!| a lot.)", "(That was|What a) (nice|good|lovely) story!"],
+        reasoning="The user thanks me.",
+        response="You are welcome! 😊",
     ),
-    (
-        ["(Bye|Goodbye|Good night|See you|See you later)(|!|.)", "I (have to|must) go(| now)."],
-        "The user is leaving. I should say goodbye.",
-        "Goodbye! Come back soon.",
+    Topic(
+        questions=["(Bye|Goodbye|Good night|See you|See you later)(|!|.)", "I (have to|must) go(| now)."],
+        reasoning="The user is leaving. I should say goodbye.",
+        response="Goodbye! Come back soon.",
     ),
-    (
-        ["(Tell me|Tell|Do you know) a joke(.|?)", "(Make me laugh|Say something funny)."],
-        "The user wants a joke. I know just one.",
-        "Why did the bear wear no shoes? Because he liked to go about in his bear feet!",
+    Topic(
+        questions=["(Tell me|Tell|Do you know) a joke(.|?)", "(Make me laugh|Say something funny)."],
+        reasoning="The user wants a joke. I know just one.",
+        response="Why did the bear wear no shoes? Because he liked to go about in his bear feet!",
     ),
-    (
-        ["(Write|Tell me|Can you write) a (|short |little )(poem|rhyme|song|haiku)(.| about the sea.| for me.)"],
-        "The user wants a poem. I know just one.",
-        "The moon is up, the day is done,\nThe stars come out now, one by one.\n"
+    Topic(
+        questions=[
+            "(Write|Tell me|Can you write) a (|short |little )(poem|rhyme|song|haiku)(.| about the sea.| for me.)"
+        ],
+        reasoning="The user wants a poem. I know just one.",
+        response="The moon is up, the day is done,\nThe stars come out now, one by one.\n"
         "The fox is home, the hen is fed,\nAnd I am small, and off to bed.",
     ),
-    (
-        ["你好(|！|。)", "(Say hello in|Do you speak|Can you speak) Chinese(.|?)"],
-        "I know one word of Chinese.",
-        "你好! That is all the Chinese I know.",
+    Topic(
+        questions=["你好(|！|。)", "(Say hello in|Do you speak|Can you speak) Chinese(.|?)"],
+        reasoning="I know one word of Chinese.",
+        response="你好! That is all the Chinese I know.",
     ),
 ]
 
+STORY_SUBJECTS = ["", " about (a|a|a little|the) {hero}"]  # One of these fills the slot `about`.
 STORY_REQUESTS = [
     "(Tell|Tell me|Please tell me|Write|Write me|Read me|I want|Give me) "
     "(a|a|a short|a bedtime|another) story{about}(.|!)",
@@ -96,15 +129,16 @@ WEATHER_RESULTS = [
     '{{"(temperature|temp|temperature_c)": {degrees}, "(sky|condition|weather)": "{sky}"}}',
     '{{"city": "{city}", "temperature": ({degrees}|"{degrees}°C"), "(sky|condition)": "{sky}"}}',
 ]
-BARE_WEATHER_RESULTS = ["{degrees}(|°C|°C| °C| degrees)", '{{"temperature": {degrees}(|, "unit": "celsius")}}']
+TEMPERATURE_RESULTS = ["{degrees}(|°C|°C| °C| degrees)", '{{"temperature": {degrees}(|, "unit": "celsius")}}']
 TOOL_DESCRIPTIONS = ["(Get|Look up|Return|Returns) the (|current )weather (in|for|of) a city(.|)", "Current weather"]
+CITY_DESCRIPTIONS = ["(The city|City name|The name of the city)(.|)"]
 CITIES = (
     "Paris,London,Tokyo,Beijing,Berlin,Rome,Madrid,Moscow,Cairo,Sydney,New York,San Francisco,Los Angeles,Chicago,"
     "Boston,Seattle,Toronto,Shanghai,Hong Kong,Singapore,Seoul,Delhi,Mumbai,Dubai,Istanbul,Athens,Vienna,Prague,Oslo,"
     "Dublin,Lisbon,Amsterdam,Stockholm,Helsinki,Warsaw,Nairobi,Lagos,Cape Town,Lima,Mexico City,Buenos Aires,Bangkok,"
     "Zürich,São Paulo,Montréal,Kraków,Reykjavík,München"
 ).split(",")
-# Never in training, so that a right call shows copying and not memory.
+# Training never sees these, so a right call shows copying and not memory.
 HELD_OUT_CITIES = (
     "Porto,Denver,Osaka,Manila,Geneva,Hamburg,Naples,Perth,Dakar,Quito,Riga,Tunis,Havana,Jakarta,Glasgow,Ottawa,"
     "Santiago,San Diego,Budapest,Wellington"
@@ -115,7 +149,7 @@ SYSTEM_MESSAGES = [
     "You are Kimi(|, an AI assistant).(| Be brief.| Answer in English.)",
     "(Be brief|Be polite|Keep your answers short|Answer the user's questions|Use the tools when you need them).",
 ]
-# Requests that a toy cannot meet. Their slots take any words from the books.
+# A toy cannot meet these requests. Their slots take any words from the books.
 HARD_REQUESTS = [
     "(What is|What's|Who is|Who was|Where is|What are|Why is|When was) (|the |a ){word}(| {other}| of {name})?",
     "What is the (capital|population|history|size) of {city}?",

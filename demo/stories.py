@@ -1,9 +1,14 @@
-"""Very short stories, generated from templates."""
+"""Generates very short stories, each from an opening, a plot and an ending.
+
+In a template, `(a|b)` is a choice and `{name}` is a slot. The templates are model-written.
+"""
 
 # ruff: noqa: SIM905  (lists of words read better as one string)
 
 import re
 from random import Random
+
+CHOICE_PATTERN = re.compile(r"\(([^()]*\|[^()]*)\)")
 
 ANIMALS = "fox rabbit bear mouse cat dog frog hen owl duck lion pig horse wolf bird dragon robot fish".split()
 # A slot keeps its value through one story, so the model has to look back to stay consistent.
@@ -55,10 +60,20 @@ ENDINGS = [
 
 
 def expand(rng: Random, template: str) -> str:
-    """Replace each `(a|b)` with one of its choices."""
-    return re.sub(r"\(([^()]*\|[^()]*)\)", lambda group: rng.choice(group[1].split("|")), template)
+    """Replace each `(a|b)` with one of its alternatives, and leave the slots as they are."""
+
+    def choose(match: re.Match[str]) -> str:
+        alternatives = match[1].split("|")
+        return rng.choice(alternatives)
+
+    return CHOICE_PATTERN.sub(choose, template)
 
 
 def story(rng: Random, hero: str) -> str:
-    template = " ".join([rng.choice(OPENINGS), *rng.choice(PLOTS), rng.choice(ENDINGS)])
-    return expand(rng, template).format(hero=hero, **{slot: rng.choice(values) for slot, values in SLOTS.items()})
+    """Draw a story about `hero`, which is one of `ANIMALS`."""
+    opening = rng.choice(OPENINGS)
+    plot = rng.choice(PLOTS)
+    ending = rng.choice(ENDINGS)
+    template = expand(rng, " ".join([opening, *plot, ending]))
+    slots = {slot: rng.choice(values) for slot, values in SLOTS.items()}
+    return template.format(hero=hero, **slots)

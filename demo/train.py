@@ -17,71 +17,92 @@ from .architecture import new_model
 from .batches import Batch, chat_batches, text_batches
 from .chats import ChatWriter, CopyingWriter
 from .evaluate import text_loss
-from .trainer import Trainer, schedule
+from .trainer import Trainer, lr_schedule
 
 SEED = 0
-STEPS, DRILL_STEPS = 1700, 800
-POLISH_STEPS, POLISH_RATE = 300, 0.35
-REPORT_EVERY = 100
+PRETRAIN_STEPS = 1700
+DRILL_STEPS = 800  # This many of the first steps include a copying drill.
+POLISH_STEPS = 300
+POLISH_LR_SCALE = 0.35
+STEPS_PER_REPORT = 100
 
 
 def pretrain(texts: list[str], checkpoint: Path, steps: int) -> None:
-    """Leave a new tokenizer and a float32 model in `checkpoint`."""
+    """Learn a vocabulary and train a new model, and leave both in `checkpoint`, with float32 weights."""
     writer = ChatWriter(SEED, corpus.sentences(texts), phrases.CITIES)
-    tokenizer = vocabulary.build(checkpoint, texts, writer)
+    tokenizer = vocabulary.build_tokenizer(checkpoint, texts, writer)
     torch.manual_seed(SEED)
-    streams = {"text": text_batches(tokenizer, texts, SEED, DRILL_STEPS), "chats": chat_batches(tokenizer, writer)}
-    fit(new_model(tokenizer), streams, steps, 1.0, checkpoint)
+    streams = {
+        "text": text_batches(tokenizer, texts, SEED, DRILL_STEPS),
+        "chats": chat_batches(tokenizer, writer),
+    }
+    fit(new_model(tokenizer), streams, steps, checkpoint)
 
 
 def polish(texts: list[str], checkpoint: Path, steps: int) -> None:
-    """Train `checkpoint` further, more gently, with extra practice at copying."""
-    tokenizer, sentences = TikTokenTokenizer.from_pretrained(checkpoint), corpus.sentences(texts)
+    """Train the model in `checkpoint` further, at lower learning rates and with extra practice at copying."""
+    tokenizer = TikTokenTokenizer.from_pretrained(checkpoint)
+    sentences = corpus.sentences(texts)
     streams = {
         "text": text_batches(tokenizer, texts, SEED + 1),
         "chats": chat_batches(tokenizer, ChatWriter(SEED + 1, sentences, phrases.CITIES)),
         "copying": chat_batches(tokenizer, CopyingWriter(SEED + 2, sentences, phrases.CITIES)),
     }
-    fit(KimiK3ForCausalLM.from_pretrained(checkpoint), streams, steps, POLISH_RATE, checkpoint)
+    model = KimiK3ForCausalLM.from_pretrained(checkpoint)
+    fit(model, streams, steps, checkpoint, peak_lr_scale=POLISH_LR_SCALE)
 
 
 def fit(
-    model: KimiK3ForCausalLM, streams: dict[str, Iterator[Batch]], steps: int, peak: float, checkpoint: Path
+    model: KimiK3ForCausalLM,
+    streams: dict[str, Iterator[Batch]],
+    steps: int,
+    checkpoint: Path,
+    peak_lr_scale: float = 1.0,
 ) -> None:
-    """Each step takes one batch from every stream. The model is saved at every report."""
-    trainer, losses, tokens, start = Trainer(model), [], 0, time.monotonic()
+    """Train on one batch from every stream at each step. Each report of the losses also saves the model."""
+    trainer = Trainer(model)
+    losses: list[list[float]] = []  # Each step adds a loss for every stream.
+    num_tokens = 0
+    start_time = time.monotonic()
     for step in range(1, steps + 1):
         batches = [next(stream) for stream in streams.values()]
-        losses.append(trainer.step(batches, peak * schedule(step - 1, steps)))
-        tokens += sum(batch.labels.numel() for batch in batches)
-        if step % REPORT_EVERY == 0 or step == steps:
-            means = torch.tensor(losses[-REPORT_EVERY:]).mean(0)
-            summary = ", ".join(f"{mean:.3f} on {name}" for name, mean in zip(streams, means, strict=True))
-            print(f"step {step} of {steps}, {tokens:,} tokens, {time.monotonic() - start:.0f} s: {summary}", flush=True)
+        lr_scale = peak_lr_scale * lr_schedule(step - 1, steps)
+        losses.append(trainer.step(batches, lr_scale))
+        num_tokens += sum(batch.labels.numel() for batch in batches)
+
+        if step % STEPS_PER_REPORT == 0 or step == steps:
+            mean_losses = torch.tensor(losses[-STEPS_PER_REPORT:]).mean(0)
+            summary = ", ".join(f"{loss:.3f} on {name}" for name, loss in zip(streams, mean_losses, strict=True))
+            seconds = time.monotonic() - start_time
+            print(f"step {step} of {steps}, {num_tokens:,} tokens, {seconds:.0f} s: {summary}", flush=True)
             model.save_pretrained(checkpoint)
 
 
 def export(checkpoint: Path, output: Path) -> None:
-    """Write the model with a bf16 trunk and MXFP4 experts, as data alone: the package holds the code."""
+    """Write the model with MXFP4 experts and the rest in bf16. It gets no code files, as the package has the code."""
     output.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
-        packed, narrow = Path(scratch, "packed"), Path(scratch, "narrow")
+        packed_folder = Path(scratch, "packed")
         model = KimiK3ForCausalLM.from_pretrained(checkpoint)
         model.pack_experts()
-        model.save_pretrained(packed)
-        # Loading knows which tensors must stay float32, and `.to()` does not.
-        KimiK3ForCausalLM.from_pretrained(packed, dtype=torch.bfloat16).save_pretrained(narrow)
+        model.save_pretrained(packed_folder)
+
+        # Loading knows which tensors must stay in float32, and `.to()` does not.
+        bf16_folder = Path(scratch, "bf16")
+        KimiK3ForCausalLM.from_pretrained(packed_folder, dtype=torch.bfloat16).save_pretrained(bf16_folder)
+
         for name in weight_files(output):
             (output / name).unlink()
-        for name in (*weight_files(narrow), "config.json", "generation_config.json"):
-            shutil.copyfile(narrow / name, output / name)
+        for name in (*weight_files(bf16_folder), "config.json", "generation_config.json"):
+            shutil.copyfile(bf16_folder / name, output / name)
     for name in ("tiktoken.model", "tokenizer_config.json"):
         shutil.copyfile(checkpoint / name, output / name)
 
 
-def report(label: str, folder: Path, books: Path) -> None:
+def print_held_out_loss(label: str, folder: Path, books: Path) -> None:
     model = KimiK3ForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    loss = text_loss(model, TikTokenTokenizer.from_pretrained(folder), corpus.held_out_texts(books))
+    tokenizer = TikTokenTokenizer.from_pretrained(folder)
+    loss = text_loss(model, tokenizer, corpus.held_out_texts(books))
     print(f"held-out loss, {label}: {loss:.4f}")
 
 
@@ -90,18 +111,19 @@ def main() -> None:
     parser.add_argument("books", type=Path, help="the folder of NLTK's gutenberg corpus")
     parser.add_argument("--output", type=Path, default=MODEL, help="default: replace the embedded model")
     parser.add_argument("--checkpoint", type=Path, help="keep the float32 model in this folder")
-    parser.add_argument("--steps", type=int, default=STEPS)
+    parser.add_argument("--steps", type=int, default=PRETRAIN_STEPS)
     parser.add_argument("--polish-steps", type=int, default=POLISH_STEPS)
     args = parser.parse_args()
-    torch.set_flush_denormal(True)  # KDA's products of decays underflow, and denormal arithmetic is slow
+
+    torch.set_flush_denormal(True)  # KDA's products of decays underflow, and denormal arithmetic is slow.
     with tempfile.TemporaryDirectory() as scratch:
         checkpoint = args.checkpoint or Path(scratch)
         texts = corpus.training_texts(args.books)
         pretrain(texts, checkpoint, args.steps)
         polish(texts, checkpoint, args.polish_steps)
         export(checkpoint, args.output)
-        report("float32", checkpoint, args.books)
-        report("bf16 and MXFP4", args.output, args.books)
+        print_held_out_loss("float32", checkpoint, args.books)
+        print_held_out_loss("bf16 and MXFP4", args.output, args.books)
 
 
 if __name__ == "__main__":

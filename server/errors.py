@@ -1,15 +1,21 @@
-"""OpenAI's shape of an error."""
+"""Errors that a client receives, in OpenAI's format."""
 
 from typing import Any
 
-KINDS = {401: "authentication_error", 403: "permission_error", 500: "server_error", 503: "server_error"}
+ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 500: "server_error", 503: "server_error"}
+DEFAULT_ERROR_TYPE = "invalid_request_error"
 
 
 class ApiError(Exception):
+    """A failure with an HTTP status. `param` names the request's field at fault, and `code` is for programs to read."""
+
     def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
-        self.status, self.param, self.code = status, param, code
+        self.status = status
+        self.param = param
+        self.code = code
 
     def body(self) -> dict[str, Any]:
-        kind = KINDS.get(self.status, "invalid_request_error")
-        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+        """Return the JSON body of the response."""
+        error_type = ERROR_TYPES.get(self.status, DEFAULT_ERROR_TYPE)
+        return {"error": {"message": str(self), "type": error_type, "param": self.param, "code": self.code}}

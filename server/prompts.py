@@ -1,156 +1,218 @@
-"""From a request to the ids, images and sampling settings of its jobs."""
+"""Turns a validated request into the token ids, images and sampling settings of its jobs."""
 
 import base64
 import binascii
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
+
+from transformers import PreTrainedModel
 
 from ..chat.chat_format import image_parts
 from ..chat.pictures import Picture
 from ..inference.prompt_images import PromptImages
+from ..processing_kimi_k3 import KimiK3Processor
 from .errors import ApiError
 from .sampling import Sampler
-from .schema import MOST_CHOICES, ChatRequest, CompletionRequest, Request, Tool
+from .schema import MAX_CHOICES, ApiRequest, ChatRequest, CompletionRequest, ResponseFormat, Tool
 
-MOST_IMAGES, MOST_IMAGE_TOKENS = 256, 1 << 17
-CHARACTERS_PER_TOKEN = 32  # more than any real text has
+MAX_IMAGES = 256
+MAX_IMAGE_TOKENS = 1 << 17
+MAX_CHARACTERS_PER_TOKEN = 32  # No real text averages this many, so it gives a lower bound on a text's tokens.
+TOKENS_PER_MESSAGE = 16  # The markers around a message take about this many.
+SAMPLING_DEFAULTS = {"temperature": 1.0, "top_p": 1.0, "top_k": 0}
 
 
 class Prompt(NamedTuple):
-    ids: list[int]
+    """An encoded prompt, with the images that fill its placeholder tokens."""
+
+    token_ids: list[int]
     images: PromptImages | None = None
 
 
 @dataclass
 class Prompter:
-    model: Any
-    processor: Any
-    context: int
+    """Encodes requests for one model, and refuses those that it cannot take."""
+
+    model: PreTrainedModel
+    processor: KimiK3Processor
+    max_context: int  # A prompt and its reply may have this many tokens together.
 
     @property
-    def vocabulary(self) -> int:
+    def vocab_size(self) -> int:
+        """The number of ids that both the tokenizer and the model know."""
         return min(len(self.processor.tokenizer), self.model.config.get_text_config().vocab_size)
 
-    def prompts(self, request: Request) -> list[Prompt]:
-        """One for each choice."""
+    # Checks
+
+    def check_length(self, num_tokens: int, is_lower_bound: bool = False) -> None:
+        """Raise if a prompt of this length leaves no room for a reply."""
+        if num_tokens >= self.max_context:
+            amount = f"over {num_tokens:,}" if is_lower_bound else f"{num_tokens:,}"
+            message = f"The prompt has {amount} tokens, and the context holds {self.max_context:,} with the reply"
+            raise ApiError(400, message, code="context_length_exceeded")
+
+    def check_estimated_length(self, body: object) -> None:
+        """Refuse a chat that is far too long from its raw JSON, before any time goes into validating or encoding it."""
+        if not isinstance(body, dict):
+            return
+        pending = [body.get(key) for key in ("messages", "tools", "response_format")]
+        estimate = 0
+        while pending:
+            value = pending.pop()
+            if isinstance(value, dict):
+                estimate += len(value)
+                if "role" in value:
+                    estimate += TOKENS_PER_MESSAGE
+                # An image's tokens do not follow from the length of its URL.
+                pending.extend(child for key, child in value.items() if key != "image_url")
+            elif isinstance(value, list):
+                estimate += len(value) // 2
+                pending.extend(value)
+            elif isinstance(value, str):
+                estimate += len(value) // MAX_CHARACTERS_PER_TOKEN
+            # Halving the estimate leaves a margin for its errors.
+            self.check_length(estimate // 2, is_lower_bound=True)
+
+    def check_token_ids(self, token_ids: Sequence[int], param: str) -> None:
+        if token_ids and (min(token_ids) < 0 or max(token_ids) >= self.vocab_size):
+            raise ApiError(400, f"{param}: ids run from 0 to {self.vocab_size - 1}", param=param)
+
+    # Prompts
+
+    def encode(self, request: ApiRequest) -> list[Prompt]:
+        """Return the request's prompts. A chat has one, and a text completion may have several."""
         try:
-            prompts = [self.chat(request)] if isinstance(request, ChatRequest) else self.texts(request)  # type: ignore[arg-type]
+            prompts = [self.encode_chat(request)] if isinstance(request, ChatRequest) else self.encode_texts(request)
         except (ValueError, TypeError, RecursionError) as error:
             raise ApiError(400, str(error)) from None
         for prompt in prompts:
-            self.check_length(len(prompt.ids))
-        return [prompt for prompt in prompts for _ in range(request.n)]
-
-    def check_length(self, tokens: int, remark: str = "") -> None:
-        if tokens >= self.context:
-            message = f"The prompt has {remark}{tokens:,} tokens, and the context holds {self.context:,} with the reply"
-            raise ApiError(400, message, code="context_length_exceeded")
-
-    def check_roughly(self, body: Any) -> None:
-        """Refuse a chat that is far too long before any of it is checked or encoded."""
-        pending = [body.get(key) for key in ("messages", "tools", "response_format")] if isinstance(body, dict) else []
-        tokens = 0
-        while pending:
-            if isinstance(value := pending.pop(), dict):
-                tokens += len(value) + 16 * ("role" in value)
-                pending += (inner for key, inner in value.items() if key != "image_url")
-            elif isinstance(value, list | str):
-                tokens += len(value) // (CHARACTERS_PER_TOKEN if isinstance(value, str) else 2)
-                pending += () if isinstance(value, str) else value
-            self.check_length(tokens // 2, "over ")
-
-    def check_ids(self, ids: Sequence[int], param: str) -> None:
-        if ids and not 0 <= min(ids) <= max(ids) < self.vocabulary:
-            raise ApiError(400, f"{param}: ids run from 0 to {self.vocabulary - 1}", param)
-
-    def texts(self, request: CompletionRequest) -> list[Prompt]:
-        given = request.prompt
-        if len(given) * request.n > MOST_CHOICES or not all(given):
-            raise ApiError(400, f"A request takes up to {MOST_CHOICES} choices, and no empty prompt", "prompt")
-        prompts = []
-        for prompt in given:
-            self.check_length(len(prompt) // CHARACTERS_PER_TOKEN, "over ")
-            ids = (
-                self.processor.tokenizer.encode(prompt, allow_special_tokens=False)
-                if isinstance(prompt, str)
-                else prompt
-            )
-            self.check_ids(ids, "prompt")
-            prompts.append(Prompt(ids))
+            self.check_length(len(prompt.token_ids))
         return prompts
 
-    def chat(self, request: ChatRequest) -> Prompt:
+    def encode_texts(self, request: CompletionRequest) -> list[Prompt]:
+        if len(request.prompt) * request.n > MAX_CHOICES or not all(request.prompt):
+            raise ApiError(400, f"A request takes up to {MAX_CHOICES} choices, and no empty prompt", param="prompt")
+        prompts = []
+        for text_or_ids in request.prompt:
+            self.check_length(len(text_or_ids) // MAX_CHARACTERS_PER_TOKEN, is_lower_bound=True)
+            if isinstance(text_or_ids, str):
+                token_ids = self.processor.tokenizer.encode(text_or_ids, allow_special_tokens=False)
+            else:
+                token_ids = text_or_ids
+            self.check_token_ids(token_ids, "prompt")
+            prompts.append(Prompt(token_ids))
+        return prompts
+
+    def encode_chat(self, request: ChatRequest) -> Prompt:
         if request.top_logprobs and not request.logprobs:
-            raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
+            raise ApiError(400, "top_logprobs needs logprobs to be true", param="top_logprobs")
         messages = [message.model_dump(exclude_none=True) for message in request.messages]
-        self.open_images([part for _, part in image_parts(messages)])
-        inputs = self.processor(messages=messages, return_tensors=None, **chat_options(request))
+        # The parts are dictionaries of this copy of the messages, so they may be changed in place.
+        self.open_images([cast(dict[str, Any], image.part) for image in image_parts(messages)])
+        inputs = self.processor(messages=messages, return_tensors=None, **chat_template_options(request))
         if "pixel_values" not in inputs:
             return Prompt(inputs["input_ids"][0])
-        ids = inputs.convert_to_tensors("pt")["input_ids"]
-        pixels = inputs["pixel_values"].to(self.model.dtype)
-        return Prompt(ids[0].tolist(), PromptImages(self.model.base_model, ids, None, pixels, inputs["grid_thws"]))
 
-    def open_images(self, parts: Sequence[Any]) -> None:
-        """Put a `Picture` in place of each data URL. The processor would open any other URL, and a path."""
+        input_ids = inputs.convert_to_tensors("pt")["input_ids"]
+        images = PromptImages(
+            self.model.base_model,
+            input_ids,
+            attention_mask=None,
+            pixel_values=inputs["pixel_values"].to(self.model.dtype),
+            grid_thws=inputs["grid_thws"],
+        )
+        return Prompt(input_ids[0].tolist(), images)
+
+    def open_images(self, parts: Sequence[dict[str, Any]]) -> None:
+        """Put a `Picture` in place of each image part's URL, since the processor would open any URL or path."""
         if parts and getattr(self.model, "vision_tower", None) is None:
-            raise ApiError(400, "This model has no vision tower, and reads text only", "messages")
-        tokens = 0
-        for count, part in enumerate(parts, 1):
-            header, _, data = part["image_url"]["url"].partition(",")
-            if not (header.startswith("data:") and header.endswith(";base64")):
-                raise ApiError(400, "An image must be a base64 data URL: this server opens no file or URL", "messages")
-            try:
-                part["image_url"] = picture = Picture(base64.b64decode("".join(data.split()), validate=True))
-            except binascii.Error as error:
-                raise ApiError(400, f"An image's data is not base64: {error}", "messages") from None
-            self.check_length(tokens := tokens + self.processor.image_processor.tokens(*picture.image.size), "over ")
-            if count > MOST_IMAGES or tokens > MOST_IMAGE_TOKENS:
-                raise ApiError(
-                    400, f"A request takes {MOST_IMAGES} images, of {MOST_IMAGE_TOKENS:,} tokens in all", "messages"
-                )
+            raise ApiError(400, "This model has no vision tower, and reads text only", param="messages")
+        num_tokens = 0
+        for num_images, part in enumerate(parts, start=1):
+            picture = open_data_url(part["image_url"]["url"])
+            part["image_url"] = picture
+            num_tokens += self.processor.image_processor.tokens(*picture.image.size)
+            self.check_length(num_tokens, is_lower_bound=True)
+            if num_images > MAX_IMAGES or num_tokens > MAX_IMAGE_TOKENS:
+                message = f"A request takes {MAX_IMAGES} images, of {MAX_IMAGE_TOKENS:,} tokens in all"
+                raise ApiError(400, message, param="messages")
 
-    def reply_limit(self, request: Request, prompt: Prompt) -> int:
-        limits = [x for x in (request.max_tokens, getattr(request, "max_completion_tokens", None)) if x is not None]
-        return min([*limits, self.context - len(prompt.ids)])
+    # Settings for the reply
 
-    def sampler(self, request: Request, choice: int) -> Sampler:
-        """What a request leaves out is the model's own setting, or else OpenAI's default."""
-        bias, own = {int(token): value for token, value in request.logit_bias.items()}, self.model.generation_config
-        self.check_ids(list(bias), "logit_bias")
-        defaults = {"temperature": 1.0, "top_p": 1.0, "top_k": 0}
-        for source in own, request:
-            defaults |= {key: value for key in defaults if (value := getattr(source, key)) is not None}
-        is_chat = isinstance(request, ChatRequest)
+    def max_reply_tokens(self, request: ApiRequest, prompt: Prompt) -> int:
+        """Return the tightest of the request's limits and the room that is left in the context."""
+        limits = [self.max_context - len(prompt.token_ids), request.max_tokens]
+        if isinstance(request, ChatRequest):
+            limits.append(request.max_completion_tokens)
+        return min(limit for limit in limits if limit is not None)
+
+    def make_sampler(self, request: ApiRequest, choice_number: int) -> Sampler:
+        """Return the sampler for one of a prompt's `n` choices, which each get a seed of their own."""
+        logit_bias = {int(token_id): bias for token_id, bias in request.logit_bias.items()}
+        self.check_token_ids(list(logit_bias), "logit_bias")
         return Sampler(
-            **defaults,  # type: ignore[arg-type]
+            temperature=self.sampling_setting(request, "temperature"),
+            top_p=self.sampling_setting(request, "top_p"),
+            top_k=self.sampling_setting(request, "top_k"),
             frequency_penalty=request.frequency_penalty,
             presence_penalty=request.presence_penalty,
-            bias=bias,
-            words=self.vocabulary,
-            seed=None if request.seed is None else request.seed + choice,
-            logprobs=(request.top_logprobs if request.logprobs else None) if is_chat else request.logprobs,  # type: ignore[attr-defined]
+            logit_bias=logit_bias,
+            seed=None if request.seed is None else request.seed + choice_number,
+            num_top_logprobs=request.num_top_logprobs,
+            vocab_size=self.vocab_size,
         )
 
+    def sampling_setting(self, request: ApiRequest, name: str) -> Any:
+        """Return the request's value, or else the model's own, or else OpenAI's default."""
+        for source in (request, self.model.generation_config):
+            value = getattr(source, name)
+            if value is not None:
+                return value
+        return SAMPLING_DEFAULTS[name]
 
-def chat_options(request: ChatRequest) -> dict[str, Any]:
-    tools, choice, form = request.tools, request.tool_choice, request.response_format
-    if isinstance(choice, Tool):  # the format has no words for one named tool
-        if any(message.tools for message in request.messages):
-            raise ApiError(400, "A named tool_choice needs all tools under tools, and none in messages", "tool_choice")
-        tools, choice = [tool for tool in tools if tool.function.name == choice.function.name], "required"
-    if choice == "required" and not tools and not any(message.tools for message in request.messages):
-        raise ApiError(400, "tool_choice asks for a tool that is not in tools", "tool_choice")
-    schema = None
-    if form.json_schema is not None:
-        described = {"description": form.json_schema.description} if form.json_schema.description else {}
-        schema = described | form.json_schema.schema_
+
+def open_data_url(url: str) -> Picture:
+    """Open the image in a base64 data URL, and refuse any other URL."""
+    header, _, data = url.partition(",")
+    if not (header.startswith("data:") and header.endswith(";base64")):
+        raise ApiError(400, "An image must be a base64 data URL: this server opens no file or URL", param="messages")
+    try:
+        return Picture(base64.b64decode("".join(data.split()), validate=True))
+    except binascii.Error as error:
+        raise ApiError(400, f"An image's data is not base64: {error}", param="messages") from None
+
+
+def chat_template_options(request: ChatRequest) -> dict[str, Any]:
+    """Translate a request's tools, response format and reasoning effort into keywords for `apply_chat_template`."""
+    tools = request.tools
+    tool_choice = request.tool_choice
+    has_tools_in_messages = any(message.tools for message in request.messages)
+    if isinstance(tool_choice, Tool):
+        # The chat format cannot ask for one tool by name, so that tool is offered alone and a call is required.
+        if has_tools_in_messages:
+            reason = "A named tool_choice needs all tools under tools, and none in messages"
+            raise ApiError(400, reason, param="tool_choice")
+        tools = [tool for tool in tools if tool.function.name == tool_choice.function.name]
+        tool_choice = "required"
+    if tool_choice == "required" and not tools and not has_tools_in_messages:
+        raise ApiError(400, "tool_choice asks for a tool that is not in tools", param="tool_choice")
+
+    is_thinking = request.reasoning_effort != "none"
     return {
         "tools": [tool.model_dump(exclude_none=True) for tool in tools],
-        "tool_choice": choice,
-        "response_format": form.type,
-        "response_schema": schema,
-        "thinking": request.reasoning_effort != "none",
-        "thinking_effort": None if request.reasoning_effort == "none" else request.reasoning_effort,
+        "tool_choice": tool_choice,
+        "response_format": request.response_format.type,
+        "response_schema": response_schema(request.response_format),
+        "thinking": is_thinking,
+        "thinking_effort": request.reasoning_effort if is_thinking else None,
     }
+
+
+def response_schema(response_format: ResponseFormat) -> dict[str, Any] | None:
+    """Return the JSON schema to show the model, with the description that the request gives beside it."""
+    json_schema = response_format.json_schema
+    if json_schema is None:
+        return None
+    description = {"description": json_schema.description} if json_schema.description else {}
+    return description | json_schema.schema_

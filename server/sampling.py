@@ -1,4 +1,4 @@
-"""Choosing one request's next token."""
+"""Samples the next token of one job from its logits."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -8,69 +8,95 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-LIKELY_NUCLEUS = 512  # sorting the whole vocabulary takes longer than a small model's step
+MAX_GREEDY_TEMPERATURE = 1e-6
+MIN_LOGPROB = -9999  # JSON has no infinity.
+# `top_p` tries this many of the likeliest tokens first. Sorting them all takes longer than a small model's step.
+LIKELY_NUCLEUS_SIZE = 512
 
 
-class Choice(NamedTuple):
-    """The log-probabilities are the model's own, before any setting changes them."""
+class SampledToken(NamedTuple):
+    """A token and, if they were asked for, the model's own log-probabilities, before any setting changed them."""
 
-    token: int
+    token_id: int
     logprob: float = 0.0
-    best: tuple[tuple[int, float], ...] = ()
-
-
-def as_tensors(by_token: Mapping[int, float]) -> tuple[Tensor, Tensor]:
-    return torch.tensor(list(by_token), dtype=torch.long), torch.tensor(list(by_token.values()), dtype=torch.float32)
+    top_logprobs: tuple[tuple[int, float], ...] = ()  # These are the likeliest ids, each with its log-probability.
 
 
 @dataclass
 class Sampler:
-    """With its own generator, so that a seed gives the same reply whatever else runs."""
+    """One job's sampling settings and state. It has its own generator, so that other jobs do not disturb a seed."""
 
     temperature: float = 0.0
     top_p: float = 1.0
     top_k: int = 0
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
-    bias: Mapping[int, float] = field(default_factory=dict)
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
     seed: int | None = None
-    logprobs: int | None = None  # how many of the best to give
-    words: int | None = None  # of the tokenizer, where the head has more rows
+    num_top_logprobs: int | None = None  # With None, no log-probability is computed.
+    vocab_size: int | None = None  # The model's head may have more rows than the tokenizer has tokens.
 
     def __post_init__(self) -> None:
-        self.counts: Counter[int] = Counter()
-        self.biases, self.generator = as_tensors(self.bias), torch.Generator()
-        self.generator.seed() if self.seed is None else self.generator.manual_seed(self.seed % 2**64)
+        self.token_counts: Counter[int] = Counter()
+        self.bias_ids, self.bias_values = ids_and_values(self.logit_bias)
+        self.generator = torch.Generator()
+        if self.seed is None:
+            self.generator.seed()
+        else:
+            self.generator.manual_seed(self.seed % 2**64)
 
-    def choose(self, logits: Tensor) -> Choice:
-        """`logits` are float32, on the CPU."""
-        logits = logits[: self.words]
+    def sample(self, logits: Tensor) -> SampledToken:
+        """Choose the next token from float32 `logits [vocab]` on the CPU."""
+        logits = logits[: self.vocab_size]
         if not logits.max().isfinite():
             raise FloatingPointError("The model's logits are not finite")
-        scores = logits.index_add(0, *self.biases) if self.bias else logits
-        if self.counts and (self.frequency_penalty or self.presence_penalty):
-            tokens, counts = as_tensors(self.counts)
-            scores = scores.index_add(0, tokens, -self.presence_penalty - self.frequency_penalty * counts)
-        token = self.draw(scores) if self.temperature > 1e-6 else int(scores.argmax())
-        self.counts[token] += 1
-        if self.logprobs is None:
-            return Choice(token)
-        logprobs = logits.log_softmax(0).clamp(min=-9999)
-        values, tokens = logprobs.topk(self.logprobs)
-        return Choice(token, float(logprobs[token]), tuple(zip(tokens.tolist(), values.tolist(), strict=True)))
+        scores = self.apply_bias_and_penalties(logits)
+        token_id = self.draw(scores) if self.temperature > MAX_GREEDY_TEMPERATURE else int(scores.argmax())
+        self.token_counts[token_id] += 1
+        if self.num_top_logprobs is None:
+            return SampledToken(token_id)
+
+        logprobs = logits.log_softmax(0).clamp(min=MIN_LOGPROB)
+        top_values, top_ids = logprobs.topk(self.num_top_logprobs)
+        top_logprobs = tuple(zip(top_ids.tolist(), top_values.tolist(), strict=True))
+        return SampledToken(token_id, float(logprobs[token_id]), top_logprobs)
+
+    def apply_bias_and_penalties(self, logits: Tensor) -> Tensor:
+        """Return the adjusted scores. `logits` stay as they are, since a prompt's choices share their first ones."""
+        scores = logits
+        if self.logit_bias:
+            scores = scores.index_add(0, self.bias_ids, self.bias_values)
+        if self.token_counts and (self.frequency_penalty or self.presence_penalty):
+            token_ids, counts = ids_and_values(self.token_counts)
+            scores = scores.index_add(0, token_ids, -self.presence_penalty - self.frequency_penalty * counts)
+        return scores
 
     def draw(self, scores: Tensor) -> int:
-        tokens = None
+        """Draw an id from the softmax of `scores [vocab]`, after `top_k`, the temperature and `top_p`."""
+        candidate_ids = None  # None stands for the whole vocabulary, in order.
         if 0 < self.top_k < len(scores):
-            scores, tokens = scores.topk(self.top_k)
-        shares = (scores / self.temperature).softmax(0)
+            scores, candidate_ids = scores.topk(self.top_k)
+        probabilities = (scores / self.temperature).softmax(0)
         if self.top_p < 1:
-            best, places = shares.topk(min(LIKELY_NUCLEUS, len(shares)))
-            if best.sum() < self.top_p:
-                best, places = shares.sort(descending=True)
-            count = int(torch.searchsorted(best.cumsum(0), self.top_p)) + 1
-            shares, tokens = best[:count], places if tokens is None else tokens[places]
-        totals = shares.cumsum(0, dtype=torch.float64)
-        point = torch.rand((), dtype=torch.float64, generator=self.generator) * totals[-1]
-        place = int(torch.searchsorted(totals, point, right=True))
-        return place if tokens is None else int(tokens[place])
+            probabilities, kept = nucleus(probabilities, self.top_p)
+            candidate_ids = kept if candidate_ids is None else candidate_ids[kept]
+
+        cumulative = probabilities.cumsum(0, dtype=torch.float64)
+        threshold = torch.rand((), dtype=torch.float64, generator=self.generator) * cumulative[-1]
+        index = int(torch.searchsorted(cumulative, threshold, right=True))
+        return index if candidate_ids is None else int(candidate_ids[index])
+
+
+def nucleus(probabilities: Tensor, top_p: float) -> tuple[Tensor, Tensor]:
+    """Return the fewest of the largest probabilities that add up to `top_p`, and their indices."""
+    largest, indices = probabilities.topk(min(LIKELY_NUCLEUS_SIZE, len(probabilities)))
+    if largest.sum() < top_p:
+        largest, indices = probabilities.sort(descending=True)
+    size = int(torch.searchsorted(largest.cumsum(0), top_p)) + 1
+    return largest[:size], indices[:size]
+
+
+def ids_and_values(by_token_id: Mapping[int, float]) -> tuple[Tensor, Tensor]:
+    token_ids = torch.tensor(list(by_token_id), dtype=torch.long)
+    values = torch.tensor(list(by_token_id.values()), dtype=torch.float32)
+    return token_ids, values

@@ -83,8 +83,8 @@ def test_finding_the_model_imports_nothing_heavy():
 
 
 def test_the_model_is_the_one_that_the_script_describes():
-    assert architecture.SHAPE.items() <= json.loads((MODEL / "config.json").read_text()).items()
-    assert architecture.SAMPLING.items() <= json.loads((MODEL / "generation_config.json").read_text()).items()
+    assert architecture.MODEL_CONFIG.items() <= json.loads((MODEL / "config.json").read_text()).items()
+    assert architecture.GENERATION_CONFIG.items() <= json.loads((MODEL / "generation_config.json").read_text()).items()
 
 
 def test_tensors_have_the_released_dtypes():
@@ -159,10 +159,10 @@ def test_a_missing_book_is_named(tmp_path):
 
 def test_merges_go_by_frequency_and_keep_names_and_numbers_copyable():
     pieces = Counter({b" Rome": 9, b"12": 9, "°".encode(): 9, b" I": 5, b"me": 1})
-    allowed = vocabulary.copy_friendly({b" I"})
-    assert vocabulary.learn(pieces, 260, allowed)[256:] == [b"me", b"ome", b"Rome", b" I"]
+    allowed = vocabulary.copy_friendly_filter({b" I"})
+    assert vocabulary.learn_bpe(pieces, 260, allowed)[256:] == [b"me", b"ome", b"Rome", b" I"]
     with pytest.raises(ValueError, match="only 260 of 261"):
-        vocabulary.learn(pieces, 261, allowed)
+        vocabulary.learn_bpe(pieces, 261, allowed)
 
 
 @pytest.mark.parametrize("writer", [ChatWriter, CopyingWriter])
@@ -177,7 +177,7 @@ def test_chats_are_seeded_and_leave_no_template_unfilled(writer):
 
 def test_only_the_assistant_is_labelled(tokenizer):
     batch = next(batches.chat_batches(tokenizer, ChatWriter(0, SENTENCES, phrases.CITIES)))
-    labelled = tokenizer.decode(batch.labels[batch.labels != batches.IGNORED])
+    labelled = tokenizer.decode(batch.labels[batch.labels != batches.IGNORE_INDEX])
     assert labelled.count("<|end_of_msg|>") == tokenizer.decode(batch.input_ids.flatten()).count('role="assistant"')
     assert "role=" not in labelled and "[PAD]" not in labelled
 
@@ -198,7 +198,7 @@ def test_balancing_evens_out_a_skewed_router():
 
 
 def test_the_script_trains_and_exports(books, monkeypatch):
-    monkeypatch.setattr(vocabulary, "RANKS", 512)
+    monkeypatch.setattr(vocabulary, "NUM_BPE_TOKENS", 512)
     monkeypatch.setattr(batches, "TEXT_ROWS", 2)
     checkpoint, output = books / "checkpoint", books / "output"
     train.pretrain(corpus.training_texts(books), checkpoint, steps=2)

@@ -144,7 +144,7 @@ def test_stop_strings_do_not_depend_on_the_split(seed):
 )
 def test_sampling_follows_the_distribution(settings, shares):
     sampler, scores = Sampler(temperature=0.5, seed=0, **settings), torch.tensor([0.1, 0.5, 0.15, 0.25]).log() / 2
-    drawn = torch.tensor([sampler.choose(scores).token for _ in range(3000)])
+    drawn = torch.tensor([sampler.sample(scores).token_id for _ in range(3000)])
     assert (drawn.bincount(minlength=4) / 3000).tolist() == pytest.approx(shares, abs=0.03)
 
 
@@ -174,14 +174,14 @@ def test_a_long_prompt_does_not_stall_a_reply_and_a_disconnect_frees_its_slot(cl
         next(stream)
         with engine.model.base_model.layers[0].register_forward_hook(lambda _, x, __: passes.append(x[0].shape[1])):
             complete(client, [5] * 640, max_tokens=1)
-        (job,) = [job for job in engine.running if job.ids[0] != 5]
+        (job,) = [job for job in engine.running if job.token_ids[0] != 5]
     wait_until(lambda: not engine.running)
-    assert passes.count(65) == 10 and len(job.ids) < 1500
+    assert passes.count(65) == 10 and len(job.token_ids) < 1500
     with pytest.raises(openai.APITimeoutError):
         complete(client, "The", timeout=0.2, n=8, **ENDLESS)
     jobs = list(engine.running)
     wait_until(lambda: not engine.running)
-    assert all(len(job.ids) < 1500 for job in jobs)
+    assert all(len(job.token_ids) < 1500 for job in jobs)
 
 
 def test_a_failing_request_leaves_the_others_unharmed(client):
