@@ -172,7 +172,7 @@ class KimiK3TextConfig(PreTrainedConfig):
             self.linear_attn_config = _default_linear_attn_config(self.num_hidden_layers)
         if self.hidden_act is None:
             self.hidden_act = "situ" if any(getattr(self, key) for key in SITU_LIMITS) else "silu"
-        mend_token_ids(self, self.vocab_size)
+        fix_token_ids(self, self.vocab_size)
 
         # The base class reads the sizes and the dtype, and would fail on bad ones without naming the key.
         self._check_sizes()
@@ -309,7 +309,7 @@ class KimiK3Config(PreTrainedConfig):
         self.text_config.packed_format = _pop_packed_format(kwargs) or self.text_config.packed_format
         _check_dtype(self.dtype)
         super().__post_init__(**kwargs)
-        mend_token_ids(self, self.text_config.vocab_size)
+        fix_token_ids(self, self.text_config.vocab_size)
         _refuse_unimplemented_variants(self)
 
     @classmethod
@@ -336,7 +336,7 @@ def require(condition: object, message: str) -> None:
         raise ValueError(f"Kimi-K3 config: {message}")
 
 
-def mend_token_ids(config: PreTrainedConfig | GenerationConfig, vocab_size: int) -> None:
+def fix_token_ids(config: PreTrainedConfig | GenerationConfig, vocab_size: int) -> None:
     """Replace the wrong BOS, EOS and padding ids of the 0.40B checkpoints with the released ones."""
     if vocab_size != RELEASED_VOCAB_SIZE:
         return

@@ -9,7 +9,7 @@ from transformers.cache_utils import Cache
 from transformers.modeling_outputs import MoeCausalLMOutputWithPast, MoeModelOutputWithPast
 from transformers.utils import can_return_tuple
 
-from .cache.snapshots import UNKNOWN
+from .cache.snapshots import UNKNOWN_ID
 from .configuration_kimi_k3 import KimiK3Config, KimiK3TextConfig
 from .inference.generation import KimiK3GenerationMixin
 from .inference.passes import OPTIONAL_OUTPUTS, OutputCollector, is_last_layer_watched, prepare_pass
@@ -96,7 +96,7 @@ class KimiK3Model(KimiK3PreTrainedModel):
             if input_ids is not None:
                 tokens = input_ids if images is None else images.tokens(input_ids)
             elif tokens is None:
-                tokens = torch.full(hidden_states.shape[:2], UNKNOWN, device=hidden_states.device)
+                tokens = torch.full(hidden_states.shape[:2], UNKNOWN_ID, device=hidden_states.device)
             context.cache.append_tokens(tokens.long(), context.sequences.token_mask)
         return MoeModelOutputWithPast(last_hidden_state=output, **{CACHE_KEY: context.cache}, **collector.as_tuples())
 
@@ -225,7 +225,7 @@ class KimiK3ForConditionalGeneration(KimiK3GenerationMixin, KimiK3PreTrainedMode
         super().__init__(config, backend)
         self.language_model = KimiK3ForCausalLM(config.text_config, backend)
         self.base_model.vision_modules.config = config
-        sizes = None if config.vision_config is None else VisionSizes.read(config.vision_config)
+        sizes = None if config.vision_config is None else VisionSizes.from_config(config.vision_config)
         self.vision_tower = None if sizes is None else VisionTower(sizes)
         self.mm_projector = None if sizes is None else Projector(sizes, config.text_config.hidden_size)
         self.post_init()

@@ -15,11 +15,11 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME
 
 from .checkpoint.gpu_placement import finish_placement
 from .checkpoint.loading import open_checkpoint
-from .checkpoint.matching import describe_packing
+from .checkpoint.matching import update_packed_format
 from .checkpoint.memory_report import MemoryReport, report_memory
 from .checkpoint.memory_request import MemoryRequest
 from .checkpoint.quirks import ALWAYS_FLOAT32, sanitize
-from .checkpoint.saving import save_in_any_form
+from .checkpoint.saving import save_checkpoint
 from .internals.peft import register_default_targets
 from .internals.transformers import LoadingHooks, has_own_adapter
 from .network.experts import FloatExperts, PackedExperts
@@ -29,7 +29,7 @@ from .network.moe import LatentMoE
 from .ops.dispatch import choose_ops
 from .remote_code import without_transformers_copy
 from .training.merging import merge_adapters
-from .training.parallel import Distribution
+from .training.parallel import DeferredSharding
 from .training.peft_checks import DEFAULT_LORA_TARGETS, check_modules_to_save, check_target_parameters, guard_merging
 from .weights.headers import read_index
 
@@ -112,7 +112,7 @@ class KimiK3PreTrainedModel(LoadingHooks):
                 packed.pack(module.experts)
                 module.experts = packed
         self.base_model.runtime.invalidate()
-        describe_packing(self)
+        update_packed_format(self)
         bind_ops(self, self.ops)
 
     def close(self) -> None:
@@ -151,10 +151,12 @@ class KimiK3PreTrainedModel(LoadingHooks):
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: str | os.PathLike[str], *args: Any, **kwargs: Any) -> Any:
         """Run transformers' method, which here also takes `backend`: "auto", "cpu" for Numba, "triton" or "torch"."""
-        request = MemoryRequest.read(kwargs.get("device_map"), kwargs.get("max_memory"))
+        request = MemoryRequest.parse(kwargs.get("device_map"), kwargs.get("max_memory"))
         token = CURRENT_REQUEST.set(request)
         try:
-            result = super().from_pretrained(pretrained_model_name_or_path, *args, **request.passed_on(kwargs))
+            result = super().from_pretrained(
+                pretrained_model_name_or_path, *args, **request.transformers_kwargs(kwargs)
+            )
             model = result[0] if isinstance(result, tuple) else result  # `output_loading_info` makes it a pair.
             devices = CURRENT_REQUEST.get().devices
             model.base_model.runtime.set_devices(devices, request.gpu_limits)
@@ -173,7 +175,7 @@ class KimiK3PreTrainedModel(LoadingHooks):
     def maybe_distribute_model(cls, model: Self, distributed_config: Any, meshes: Any) -> Self:
         """Put off the sharding until `load_shards`, when the checkpoint has said what is packed."""
         if meshes is not None:
-            distribution = Distribution(distributed_config, meshes, super().maybe_distribute_model)
+            distribution = DeferredSharding(distributed_config, meshes, super().maybe_distribute_model)
             CURRENT_REQUEST.set(dataclasses.replace(CURRENT_REQUEST.get(), distribution=distribution))
         return model
 
@@ -252,6 +254,6 @@ class KimiK3PreTrainedModel(LoadingHooks):
             raise ValueError("Save first, then call model.push_to_hub(repo_id), which uploads the code's folders too")
         else:
             self.base_model.runtime.host_memory.check_files()
-            save_in_any_form(
+            save_checkpoint(
                 self, Path(save_directory), state_dict, is_main_process, pack_experts, max_shard_size, variant
             )

@@ -16,8 +16,8 @@ from torch import Tensor
 from transformers import BatchFeature, ProcessorMixin
 
 from .chat.chat_format import IMAGE_PLACEHOLDER, image_parts
+from .chat.images import DEFAULT_SETTINGS, ImageProcessor, LazyImage
 from .chat.messages import Conversations, Message, as_batch
-from .chat.pictures import DEFAULT_SETTINGS, ImageProcessor, Picture
 from .configuration_kimi_k3 import MERGE_SIZE
 from .internals.transformers import find_optional_file
 from .remote_code import PROCESSOR_FILE
@@ -95,7 +95,7 @@ class KimiK3Processor(ProcessorMixin):
     ) -> BatchFeature:
         """Encode either `messages`, which get a generation prompt, or `text` with an `image_token` for each image.
 
-        `images` is one source that `Picture` takes, or lists of them, which may be nested.
+        `images` is one source that `LazyImage` takes, or lists of them, which may be nested.
         """
         if messages is not None and text is None:
             defaults: dict[str, Any] = {
@@ -173,7 +173,7 @@ class KimiK3Processor(ProcessorMixin):
         return self._collate(prompts, images, padding_options, return_tensors)
 
     def _process_image(self, source: object) -> ProcessedImage:
-        picture = source if isinstance(source, Picture) else Picture(source)
+        picture = source if isinstance(source, LazyImage) else LazyImage(source)
         image = picture.decode()
         prompt = IMAGE_PROMPT.format(width=image.width, height=image.height)
         return ProcessedImage(prompt, self.image_processor.to_patches(image))

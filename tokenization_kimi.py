@@ -18,7 +18,6 @@ from .chat.options import Tool, read_chat_options
 from .chat.reply_parser import ReplyParser
 from .chat.splitting import SPLIT_PATTERN, compile_token_pattern, split_long_text
 from .chat.vocabulary import (
-    CONTROL_NAMES,
     NUM_CONTROL_TOKENS,
     VOCAB_FILE,
     build_control_tokens,
@@ -28,8 +27,6 @@ from .chat.vocabulary import (
     write_ranks,
 )
 from .remote_code import TOKENIZATION, TOKENIZER_MAP, publish, without_transformers_copy
-
-__all__ = ["CONTROL_NAMES", "SPLIT_PATTERN", "VOCAB_FILE", "TikTokenTokenizer"]
 
 # This is a text, its ids in a list, an array or a tensor, or a batch of either.
 TextsOrIds = str | Iterable[Any]

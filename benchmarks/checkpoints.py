@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from workload import random_ids
 
-from kimi_k3.cli.main import ROUNDED_BY
+from kimi_k3.cli.main import BITS_OPTIONS
 from kimi_k3.cli.main import main as run_cli
 from kimi_k3.demo import MODEL
 
@@ -47,7 +47,7 @@ def make_checkpoint_and_gguf(
 
     prepared = scratch / f"{name}-{trunk}"
     bits = trunk.removeprefix("int")
-    exit_status = run_cli(["prepare", str(folder), str(prepared), *(f"{option}={bits}" for option in ROUNDED_BY)])
+    exit_status = run_cli(["prepare", str(folder), str(prepared), *(f"{option}={bits}" for option in BITS_OPTIONS)])
     if exit_status:
         sys.exit(exit_status)
     return prepared, gguf

@@ -158,7 +158,7 @@ def time_offloaded_decoding(model: PreTrainedModel, steps: int, resident_speed: 
     """
     (pool,) = model.base_model.runtime.gpu_memory.pools
     expert_bytes = pool.link.layout.size
-    num_slots = sum(layer.count for layer in pool.layers) // 4
+    num_slots = sum(layer.num_experts for layer in pool.layers) // 4
     pool.budget = pool.reserved + (num_slots + 2 * PASSING_SLOTS) * expert_bytes
     pool.reserved = None  # This makes the next pass size the slots again.
     speed = decoding_speed(model, steps)
@@ -166,7 +166,7 @@ def time_offloaded_decoding(model: PreTrainedModel, steps: int, resident_speed: 
     source = pool.link.uploader.pinned.memory
     target = pool.link.passing[0].slots.memory
     copy_seconds = seconds_per_call(lambda _: target[0].copy_(source[0], non_blocking=True))
-    cpu_seconds = pool.link.timings.read
+    cpu_seconds = pool.link.timings.one_row
     absent_per_token = 0.75 * len(pool.layers) * model.config.get_text_config().num_experts_per_token
     max_speed = 1 / (1 / resident_speed + absent_per_token * min(copy_seconds, cpu_seconds))
     rates = f"link {expert_bytes / copy_seconds / 1e9:.0f} GB/s, CPU {expert_bytes / cpu_seconds / 1e9:.0f} GB/s"

@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 from ..configuration_kimi_k3 import KDA
 from .fingerprint import hash_tensor, identify
 from .layers import KDAState
-from .snapshots import UNKNOWN, Snapshot
+from .snapshots import UNKNOWN_ID, Snapshot
 
 FORMAT = "kimi-k3-cache"
 FORMAT_VERSION = "1"
@@ -109,4 +109,4 @@ def checksum(tensors: Mapping[str, Tensor]) -> str:
 
 
 def has_images(tokens: Tensor) -> bool:
-    return bool((tokens < UNKNOWN).any())
+    return bool((tokens < UNKNOWN_ID).any())

@@ -15,7 +15,7 @@ from ..configuration_kimi_k3 import KDA, KimiK3TextConfig
 from ..ops.dispatch import Ops
 from .cache_file import read_snapshot, write_snapshot
 from .layers import MIN_GROWTH, Journal, KDALayer, KDAState, LatentLayer, LayerGroup, TensorChange, copy_to_host
-from .snapshots import PADDING, UNKNOWN, Snapshot
+from .snapshots import PADDING_ID, UNKNOWN_ID, Snapshot
 
 
 class KimiK3Cache(Cache):
@@ -69,23 +69,23 @@ class KimiK3Cache(Cache):
 
     @property
     def tokens(self) -> Tensor:
-        """The token ids `[rows, length]`. A position without one has `PADDING`, `UNKNOWN` or an image's hash."""
+        """The token ids `[rows, length]`. A position without one has `PADDING_ID`, `UNKNOWN_ID` or an image's hash."""
         num_known = self.known_tokens.shape[1]
         num_unknown = self.get_seq_length() - num_known
         if not num_unknown:
             return self.known_tokens
         known_tokens = self.known_tokens.reshape(self.rows, num_known)  # At first it has no rows.
-        return F.pad(known_tokens, (0, num_unknown), value=UNKNOWN)
+        return F.pad(known_tokens, (0, num_unknown), value=UNKNOWN_ID)
 
     @property
     def attention_mask(self) -> Tensor:
         """A mask `[rows, length]` that is 0 at padding and 1 elsewhere."""
-        return (self.tokens != PADDING).long()
+        return (self.tokens != PADDING_ID).long()
 
     def append_tokens(self, tokens: Tensor, token_mask: Tensor | None) -> None:
         """Store the ids `[rows, tokens]` that the layers have just seen. `token_mask` is false at padding."""
         if token_mask is not None:
-            tokens = tokens.masked_fill(~token_mask.to(tokens.device), PADDING)
+            tokens = tokens.masked_fill(~token_mask.to(tokens.device), PADDING_ID)
             self.is_padded = True
         rows, num_new = tokens.shape
         num_earlier = self.get_seq_length() - num_new
@@ -162,7 +162,7 @@ class KimiK3Cache(Cache):
             mla_layer.set_buffer(torch.cat(padded_latents), length)
 
         tokens = [cache.tokens.cpu() for cache in caches]
-        joined.known_tokens = torch.cat([F.pad(own, (length - own.shape[1], 0), value=PADDING) for own in tokens])
+        joined.known_tokens = torch.cat([F.pad(own, (length - own.shape[1], 0), value=PADDING_ID) for own in tokens])
         joined.is_padded = any(cache.is_padded or cache.get_seq_length() < length for cache in caches)
         joined.restart_recording()
         return joined
@@ -246,7 +246,7 @@ class KimiK3Cache(Cache):
         for layer_idx, mla_layer in mla_layers.items():
             mla_layer.set_buffer(snapshot.latents(layer_idx), snapshot.length)
         self.known_tokens = snapshot.tokens
-        self.is_padded = PADDING in snapshot.tokens
+        self.is_padded = PADDING_ID in snapshot.tokens
         self.needs_devices = True
 
     def move_to(self, devices: Sequence[torch.device]) -> None:
@@ -328,7 +328,7 @@ class CacheGroup:
             raise ValueError("A group needs distinct caches, and one or more tokens for each")
         for cache in caches:
             # `is_padded` stays true when the padded rows are dropped, so the tokens have the last word.
-            if cache.rows > 1 or (cache.is_padded and PADDING in cache.tokens):
+            if cache.rows > 1 or (cache.is_padded and PADDING_ID in cache.tokens):
                 raise ValueError("The caches of a group must have one row each, with no padding")
         self.caches = caches
         self.counts = counts

@@ -18,7 +18,7 @@ from ..offload.free_memory import free_memory
 from ..offload.host_memory import HostMemory
 from .fingerprint import weights_version
 from .model_cache import KimiK3Cache
-from .snapshots import UNKNOWN, Snapshot
+from .snapshots import UNKNOWN_ID, Snapshot
 
 MAX_SNAPSHOTS = 256
 MAX_MARKS_PER_PROMPT = 8
@@ -37,7 +37,7 @@ class PrefixStore:
         self.lock = threading.RLock()
         self.budget = default_budget(host_memory) if budget is None else parse_size(budget, "The budget for prefixes")
         # This is the size of one sequence's state in all the KDA layers, which each snapshot and each mark costs.
-        self.state_bytes = max(1, ActivationMemory(model.config.get_text_config(), model.dtype.itemsize).state)
+        self.state_bytes = max(1, ActivationMemory(model.config.get_text_config(), model.dtype.itemsize).kda_state)
         eos_token_id = model.generation_config.eos_token_id
         self.eos_token_ids = torch.tensor([] if eos_token_id is None else eos_token_id, dtype=torch.long, device="cpu")
         # Each cache that went through `resume` is here, with the `weights_version` of that moment.
@@ -150,7 +150,7 @@ class PrefixStore:
         if prefix is not None and prefix.length == length:
             self.touch(prefix)
             return
-        if self.state_bytes + length * bytes_per_token(cache) > self.budget or UNKNOWN in tokens:
+        if self.state_bytes + length * bytes_per_token(cache) > self.budget or UNKNOWN_ID in tokens:
             return
 
         snapshot = cache.snapshot(length, earlier=prefix)
@@ -183,7 +183,7 @@ def default_budget(host_memory: HostMemory) -> int:
     plan = host_memory.plan
     if plan is None:
         return free_memory() // DEFAULT_BUDGET_DIVISOR
-    return min(plan.budget // DEFAULT_BUDGET_DIVISOR, plan.spare // 2)
+    return min(plan.budget // DEFAULT_BUDGET_DIVISOR, plan.spare_bytes // 2)
 
 
 def part_sizes(snapshot: Snapshot) -> dict[int, int]:

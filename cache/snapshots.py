@@ -7,8 +7,8 @@ from torch import Tensor
 
 from .layers import KDAState
 
-PADDING = -1
-UNKNOWN = -2  # The position was fed as an embedding. Every lower value is a hash that stands for a row of an image.
+PADDING_ID = -1
+UNKNOWN_ID = -2  # The position was fed as an embedding. Every lower value is a hash that stands for a row of an image.
 
 
 @dataclass(frozen=True, eq=False)

@@ -16,7 +16,7 @@ VOCAB_FILE = "tiktoken.model"
 
 NUM_CONTROL_TOKENS = 256
 # The released names, by offset from the first control token. Names in tokenizer_config.json take precedence.
-CONTROL_NAMES = {
+CONTROL_TOKEN_NAMES = {
     0: "[BOS]",
     1: "[EOS]",
     2: END_OF_MESSAGE,
@@ -95,7 +95,7 @@ def build_control_tokens(declared: Mapping[int, AddedToken], num_ranks: int, pat
     """
     control_ids = range(num_ranks, num_ranks + NUM_CONTROL_TOKENS)
     for token_id, token in declared.items():
-        if token_id not in control_ids and token.content in CONTROL_NAMES.values():
+        if token_id not in control_ids and token.content in CONTROL_TOKEN_NAMES.values():
             raise ValueError(
                 f"{path} ends after {num_ranks} tokens, but tokenizer_config.json has {token.content} at id "
                 f"{token_id}: the file is cut short, or belongs to another model"
@@ -104,7 +104,7 @@ def build_control_tokens(declared: Mapping[int, AddedToken], num_ranks: int, pat
     declared_names = {token.content for token_id, token in declared.items() if token_id in control_ids}
     tokens = {}
     for offset, token_id in enumerate(control_ids):
-        name = CONTROL_NAMES.get(offset)
+        name = CONTROL_TOKEN_NAMES.get(offset)
         if token_id in declared:
             tokens[token_id] = declared[token_id]
         elif name is not None and name not in declared_names:

@@ -14,7 +14,7 @@ from ..internals.torch import move_unsaved_buffers
 from ..network.experts import PackedExperts
 from ..network.linear import PackedLinear
 from ..offload.gpu_memory import UNLIMITED, free_gpu_memory, min_activation_bytes
-from ..offload.gpu_policy import spread
+from ..offload.gpu_policy import assign_gpus
 from .matching import TensorAssignment
 from .memory_request import HOST_PLACES, DeviceMap, MemoryRequest, Place, innermost_entry, module_prefix, parse_place
 
@@ -91,7 +91,7 @@ def automatic_devices(
     banks = (bank for layer_banks in assignment.experts.values() for bank in layer_banks.values())
     expert_bytes = sum(entry.nbytes for bank in banks for entry in bank.values())
     activation_bytes = min_activation_bytes(model.config.get_text_config(), model.dtype)
-    gpu_indices = spread(group_bytes, expert_bytes, [budget - activation_bytes for budget in budgets.values()])
+    gpu_indices = assign_gpus(group_bytes, expert_bytes, [budget - activation_bytes for budget in budgets.values()])
 
     gpus = list(budgets)
     devices: dict[str, torch.device] = {}

@@ -22,13 +22,13 @@ from ..offload.budget import (
     MovableWeights,
     WeightKind,
     format_bytes,
-    least_budget,
+    min_budget,
     plan_memory,
 )
 from ..offload.disk_matrix import slot_size
-from ..offload.disk_slots import room_for
+from ..offload.disk_slots import slot_size_for
 from ..offload.free_memory import free_memory
-from ..training.parallel import local_ranks
+from ..training.parallel import world_sizes
 from ..weights.headers import DTYPES, StoredTensor
 from .matching import VISION_PREFIXES, StoredTensors, TensorAssignment
 from .memory_request import MemoryRequest
@@ -51,14 +51,14 @@ def plan_host_memory(
 
     The estimates are None for a toy model, whose passes are not counted.
     """
-    num_local_ranks, world_size = local_ranks()
+    num_local_ranks, world_size = world_sizes()
     # The ranks on one machine share its free memory and their mappings, but `max_memory` is a limit for each.
     ranks_in_budget = num_local_ranks if request.host_limit is None else 1
     movable = movable_on_host(model, assignment, request, ranks_in_budget)
 
     activations = ActivationMemory(model.config.get_text_config(), dtype.itemsize)
     stored_bytes = sum(entry.nbytes for entry in stored.values())
-    working_bytes = activations.least(stored_bytes, len(stored))
+    working_bytes = activations.min_overhead(stored_bytes, len(stored))
     is_toy = working_bytes == 0
 
     is_distributed = request.distribution is not None
@@ -71,8 +71,8 @@ def plan_host_memory(
     fixed_bytes = ranks_in_budget * working_bytes + weight_bytes
 
     budget = choose_budget(movable, fixed_bytes, request.host_limit, AMPLE_CHUNK_TOKENS * activations.per_token)
-    plan = plan_memory(movable, fixed_bytes, budget, 0 if is_toy else activations.room(budget))
-    plan.spare //= ranks_in_budget
+    plan = plan_memory(movable, fixed_bytes, budget, 0 if is_toy else activations.prompt_room(budget))
+    plan.spare_bytes //= ranks_in_budget
     return plan, None if is_toy else activations
 
 
@@ -92,7 +92,7 @@ def movable_on_host(
     return [
         part._replace(place=request.host_place_of(part.name), nbytes=math.ceil(part.nbytes * share))
         for part in parts
-        if part.experts or request.is_on_host(part.name)  # The host holds packed experts even if they run on a GPU.
+        if part.num_experts or request.is_on_host(part.name)  # The host holds packed experts even if they run on a GPU.
     ]
 
 
@@ -103,7 +103,7 @@ def movable_weights(
     tied_modules = {name.removesuffix(".weight") for pair in model.all_tied_weights_keys.items() for name in pair}
     for name, module in model.named_modules():
         if isinstance(module, PackedExperts):
-            yield measure_experts(name, assignment.experts[module], module.count)
+            yield measure_experts(name, assignment.experts[module], module.num_experts)
         elif not only_packed_experts and type(module) in MOVABLE_CLASSES:
             is_excluded = name in tied_modules or name.endswith(ALWAYS_IN_MEMORY) or name.startswith(VISION_PREFIXES)
             if not is_excluded:
@@ -148,8 +148,8 @@ def measure_experts(name: str, banks: Mapping[str, StoredTensors], num_experts: 
     expert_bytes = (ends - starts).sum(axis=1)
     num_runs = 1 + (starts[:, 1:] != ends[:, :-1]).sum(axis=1)
 
-    slot_bytes = room_for(int(expert_bytes.max()), int(num_runs.max()))
-    return MovableWeights(name, WeightKind.EXPERTS, int(expert_bytes.sum()), slot_bytes, experts=num_experts)
+    slot_bytes = slot_size_for(int(expert_bytes.max()), int(num_runs.max()))
+    return MovableWeights(name, WeightKind.EXPERTS, int(expert_bytes.sum()), slot_bytes, num_experts=num_experts)
 
 
 def unmovable_bytes(
@@ -184,21 +184,21 @@ def choose_budget(movable: Sequence[MovableWeights], fixed_bytes: int, limit: in
     `prompt_bytes` is the room for the activations of a long prompt.
     """
     available = int(free_memory() * USABLE_SHARE)
-    min_budget = least_budget(movable, fixed_bytes)
+    needed = min_budget(movable, fixed_bytes)
     has_cpu_entries = any(part.place == "cpu" for part in movable)
-    if limit is not None and limit < min_budget:
+    if limit is not None and limit < needed:
         remark = ', with all that device_map puts on "cpu"' if has_cpu_entries else ""
         raise ValueError(
-            f"max_memory is {format_bytes(limit)}, and this model needs at least {min_budget:,} bytes{remark}. "
-            f"Give it {format_size_rounded_up(min_budget)} or more"
+            f"max_memory is {format_bytes(limit)}, and this model needs at least {needed:,} bytes{remark}. "
+            f"Give it {format_size_rounded_up(needed)} or more"
         )
     if has_cpu_entries:
         # What the user put on "cpu" is mapped even if it does not fit, and the system pages it as needed.
-        available = max(available, least_budget(movable, fixed_bytes, RING_SLOTS) + prompt_bytes)
-    if available < min_budget:
+        available = max(available, min_budget(movable, fixed_bytes, RING_SLOTS) + prompt_bytes)
+    if available < needed:
         raise ValueError(
             f"This machine or container has {format_bytes(available)} of memory to spare, "
-            f"and this model needs at least {format_size_rounded_up(min_budget)}"
+            f"and this model needs at least {format_size_rounded_up(needed)}"
         )
     return available if limit is None else min(available, limit)
 

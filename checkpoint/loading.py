@@ -20,13 +20,13 @@ from ..network.linear import PackedLinear
 from ..offload.budget import MemoryPlan, WeightKind
 from ..offload.direct_reads import Reader, ShardFile
 from ..offload.disk_experts import DiskExperts, ExpertCache
-from ..offload.disk_matrix import DiskMatrix, chain
+from ..offload.disk_matrix import DiskMatrix, link_read_ahead
 from ..offload.disk_slots import SlotRing
 from ..offload.disk_tensor import DiskTensor
 from ..offload.host_memory import HostMemory
 from ..weights.banks import MatrixBank
 from ..weights.headers import DTYPES, read_headers
-from ..weights.mappings import SMALLEST_PRIVATE_MAP, Mappings, ReadOnlyFiles
+from ..weights.mappings import MIN_PRIVATE_MAP_BYTES, Mappings, ReadOnlyFiles
 from .gpu_placement import choose_devices, keep_named_experts_on_host
 from .host_placement import plan_host_memory, stored_matrix
 from .matching import StoredTensors, TensorAssignment, match_tensors
@@ -166,7 +166,7 @@ def open_floats(model: PreTrainedModel, entries: StoredTensors, files: ShardFile
         stored_dtype = DTYPES[entry.dtype]
         is_misaligned = entry.start % stored_dtype.itemsize != 0
         needs_copy = dtype.is_floating_point and (dtype != stored_dtype or is_misaligned)
-        if needs_copy and entry.nbytes >= SMALLEST_PRIVATE_MAP:
+        if needs_copy and entry.nbytes >= MIN_PRIVATE_MAP_BYTES:
             # A large tensor is read a slab at a time. If it were mapped, its pages would take memory beside the copy.
             tensors[name] = DiskMatrix([entry], [files.open(entry.path)], dtype, SlotRing(reader, 0, 0)).load()
     tensors |= files.mappings.writable({name: entry for name, entry in entries.items() if name not in tensors})
@@ -198,13 +198,13 @@ def open_disk_experts(
     model: PreTrainedModel, plan: MemoryPlan, ring: SlotRing, files: ShardFiles, weights: OpenedWeights
 ) -> None:
     """Add to `weights` the layers whose packed experts stay on disk, and the cache that they share."""
-    layers = [part for part in plan.on_disk if part.experts]
+    layers = [part for part in plan.on_disk if part.num_experts]
     if not layers:
         return
-    num_experts = sum(layer.experts for layer in layers)
-    slot_bytes = max(layer.slot for layer in layers)
+    num_experts = sum(layer.num_experts for layer in layers)
+    slot_bytes = max(layer.slot_size for layer in layers)
     cache = ExpertCache(ring, len(layers), num_experts, slot_bytes)
-    cache.resize(plan.spare)
+    cache.resize(plan.spare_bytes)
     weights.host_memory.expert_cache = cache
 
     for index, layer in enumerate(layers):
@@ -225,7 +225,7 @@ def open_disk_matrices(
     matrices = {}
     trunk_matrices = []
     for part in plan.on_disk:
-        if part.experts:
+        if part.num_experts:
             continue
         module = model.get_submodule(part.name)
         entries = stored_matrix(part.name, module, assignment)
@@ -235,5 +235,5 @@ def open_disk_matrices(
         matrices[module] = matrix
         if part.kind == WeightKind.TRUNK:
             trunk_matrices.append(matrix)
-    chain(trunk_matrices)  # Every pass uses these in the same order, so each can start the reads of the next.
+    link_read_ahead(trunk_matrices)  # Every pass uses these in the same order, so each can start the reads of the next.
     return matrices

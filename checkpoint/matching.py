@@ -167,7 +167,7 @@ def follow_packing(model: PreTrainedModel, inventory: Inventory, dtype: torch.dt
                 format = inventory.format_of(name)
                 if format is not None:
                     model.set_submodule(name, packed_projection(name, module, format, dtype))
-    describe_packing(model)
+    update_packed_format(model)
 
 
 def stored_experts_class(moe_name: str, inventory: Inventory) -> type[PackedExperts | FloatExperts] | None:
@@ -185,13 +185,13 @@ def packed_projection(name: str, linear: nn.Linear, format: Format, dtype: torch
     if not format.fits(linear.in_features):
         _, scales_suffix = format.suffixes
         raise CheckpointError(
-            f"{name}.{scales_suffix} marks {format.name}, which needs a multiple of {format.group} columns, "
+            f"{name}.{scales_suffix} marks {format.name}, which needs a multiple of {format.group_size} columns, "
             f"and the config gives {linear.in_features}"
         )
     return PackedLinear(linear.in_features, linear.out_features, format, dtype)
 
 
-def describe_packing(model: PreTrainedModel) -> None:
+def update_packed_format(model: PreTrainedModel) -> None:
     """Make the config say whether any of the model's weights are MXFP4. A description that it has already is kept."""
     config = model.config.get_text_config()
     if not any(map(is_mxfp4, model.modules())):

@@ -16,7 +16,7 @@ from ..network.linear import PackedLinear, matrix_of
 from ..offload.budget import format_bytes
 from ..offload.direct_reads import Reader
 from ..offload.disk_matrix import DiskMatrix
-from ..offload.disk_slots import Block, ReadAhead, SlotRing, room_for
+from ..offload.disk_slots import Block, ReadAhead, SlotRing, slot_size_for
 from ..offload.disk_tensor import DiskTensor
 from ..offload.gpu_memory import GpuMemory
 from ..offload.host_memory import HostMemory
@@ -194,7 +194,7 @@ def own_weight_sizes(module: nn.Module) -> list[WeightSize]:
         form = module.format.name if isinstance(module, PackedLinear) else "floats"
         stored_bytes = sum(entry.nbytes for entry in matrix.entries)
         # The budget may have room for the first slabs of a matrix, which then have slots of their own.
-        kept_bytes = sum(block_bytes(block) for block in matrix.blocks if block.home is not None)
+        kept_bytes = sum(block_bytes(block) for block in matrix.blocks if block.own_slot is not None)
         return [WeightSize(form, in_memory=kept_bytes, on_disk=stored_bytes - kept_bytes)]
 
     if isinstance(module, PackedLinear):
@@ -208,7 +208,7 @@ def matrix_on_disk(module: nn.Module) -> DiskMatrix | None:
     if isinstance(module, PackedLinear):
         return module.on_disk
     weight = own_parameters(module).get("weight")
-    if isinstance(weight, DiskTensor) and weight.matrix.changed is None:
+    if isinstance(weight, DiskTensor) and weight.matrix.materialized is None:
         return weight.matrix
     return None
 
@@ -229,7 +229,7 @@ def measure_disk_speed(model: PreTrainedModel) -> float | None:
     stride = math.ceil(sum(sizes) / PROBE_BYTES)
 
     reader = Reader()  # The model's own reader would count these bytes as the work of its passes.
-    ring = SlotRing(reader, PROBE_SLOTS, room_for(max(sizes), TENSORS_PER_EXPERT))
+    ring = SlotRing(reader, PROBE_SLOTS, slot_size_for(max(sizes), TENSORS_PER_EXPERT))
     bytes_read = 0
     with reader.read_scope():
         stream = ReadAhead(ring, blocks[::stride])
@@ -246,7 +246,7 @@ def sample_disk_blocks(model: PreTrainedModel) -> Iterator[Block]:
     """Yield the first few experts or slabs of each module on disk, as new blocks that no slot of the model keeps."""
     for module in model.modules():
         if isinstance(module, PackedExperts) and module.on_disk is not None:
-            for expert in range(min(module.count, PROBE_EXPERTS_PER_LAYER)):
+            for expert in range(min(module.num_experts, PROBE_EXPERTS_PER_LAYER)):
                 yield Block(module.on_disk.extents(expert))
             continue
         matrix = matrix_on_disk(module)

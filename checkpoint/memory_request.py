@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 
 from ..offload.budget import parse_size
-from ..training.parallel import Distribution
+from ..training.parallel import DeferredSharding
 from .matching import HEAD_PREFIX, VISION_PREFIXES
 from .quirks import strip_model_prefix
 
@@ -29,10 +29,10 @@ class MemoryRequest:
     spreads_over_gpus: bool = False  # The map is automatic, and the machine has a GPU.
     # This is the device of each module. It stays empty if the whole model runs on the CPU.
     devices: Mapping[str, torch.device] = dataclasses.field(default_factory=dict)
-    distribution: Distribution | None = None  # It is set if several processes share the model.
+    distribution: DeferredSharding | None = None  # It is set if several processes share the model.
 
     @classmethod
-    def read(cls, device_map: DeviceMap | Place | None, max_memory: object) -> "MemoryRequest":
+    def parse(cls, device_map: DeviceMap | Place | None, max_memory: object) -> "MemoryRequest":
         """Parse the two keywords as the user gave them, and raise a `ValueError` that names any mistake."""
         host_limit, gpu_limits = parse_max_memory(max_memory)
         if device_map is None:
@@ -43,7 +43,7 @@ class MemoryRequest:
             device_map = {"": device_map}
         return cls(host_limit, gpu_limits, places={name: parse_place(place) for name, place in device_map.items()})
 
-    def passed_on(self, kwargs: dict[str, Any]) -> dict[str, Any]:
+    def transformers_kwargs(self, kwargs: dict[str, Any]) -> dict[str, Any]:
         """Return `from_pretrained`'s keywords in the form that transformers should get them."""
         kwargs = dict(kwargs)
         for key in ("device_map", "max_memory"):

@@ -18,10 +18,10 @@ from transformers.utils import logging
 from ..network.moe import LatentMoE
 from ..offload.disk_tensor import DiskTensor
 from ..remote_code import auto_map
-from ..training.parallel import gathered, is_sharded
+from ..training.parallel import gather_on_first_rank, is_sharded
 from ..weights.headers import DTYPE_NAMES, CheckpointError, StoredTensor, read_index
 from ..weights.virtual_tensor import in_memory
-from .matching import VISION_PREFIXES, describe_packing, list_names, match_tensors
+from .matching import VISION_PREFIXES, list_names, match_tensors, update_packed_format
 from .quirks import restore_stored_shapes, strip_model_prefix
 from .staging import staged_with_code
 
@@ -29,7 +29,7 @@ LAYER_PREFIX = re.compile(r"layers\.(\d+)\.")
 LAYER_SECTION, EMBEDDING_SECTION, VISION_SECTION = range(3)  # The shards are numbered in this order.
 
 
-def save_in_any_form(
+def save_checkpoint(
     model: PreTrainedModel,
     folder: Path,
     state_dict: Mapping[str, Tensor] | None,
@@ -48,7 +48,7 @@ def save_in_any_form(
                 write_checkpoint(model, folder, model.state_dict(), max_shard_size, variant)
     elif is_sharded(tensors):
         try:
-            whole_tensors = gathered(tensors)
+            whole_tensors = gather_on_first_rank(tensors)
             if whole_tensors:  # Only the first rank gets them.
                 write_checkpoint(model, folder, whole_tensors, max_shard_size, variant)
         finally:
@@ -67,7 +67,7 @@ def experts_packed(model: PreTrainedModel) -> Iterator[None]:
     finally:
         for module, experts in original_experts.items():
             module.experts = experts
-        describe_packing(model)
+        update_packed_format(model)
 
 
 def write_checkpoint(
@@ -127,7 +127,7 @@ def check_loadable(model: PreTrainedModel, tensors: Mapping[str, Tensor]) -> Non
 
 def write_configs(model: PreTrainedModel, folder: Path) -> None:
     """Bring the config up to date with the model, and write it and the generation config."""
-    describe_packing(model)
+    update_packed_format(model)
     config = model.config
     config.dtype = model.dtype
     config.get_text_config().dtype = model.dtype

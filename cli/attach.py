@@ -5,9 +5,9 @@ from pathlib import Path
 
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME
 
+from ..chat.vocabulary import VOCAB_FILE
 from ..checkpoint.saving import weight_files
 from ..checkpoint.staging import staged_with_code, update_code
-from ..tokenization_kimi import VOCAB_FILE
 from .settings import copy_config, copy_tokenizer_and_settings
 from .source import find_checkpoint, load_model, output_folder, shard_paths
 

@@ -86,7 +86,7 @@ class PreparedShard:
             if format is not None:
                 self.formats[name] = format
                 # The codes take the weight's own name, so they replace it.
-                for suffix, (dtype, shape) in format.tensors(*entry.shape).items():
+                for suffix, (dtype, shape) in format.tensor_specs(*entry.shape).items():
                     specs[packed_name(name, suffix)] = TensorSpec(dtype, shape)
 
         self.offsets: dict[str, int] = {}  # They count from the end of the header, and are in the file's order.

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..chat.pictures import Picture
+from ..chat.images import LazyImage
 from .source import find_checkpoint, load_model_from_args, load_processor
 from .streaming import ReplyPrinter, prompt_progress
 
@@ -23,7 +23,7 @@ def generate(args: argparse.Namespace) -> None:
         raise ValueError("The prompt is empty")
     if args.raw and (args.system or args.image):
         raise ValueError("--system and --image need a chat, and --raw continues plain text")
-    images = [{"type": "image", "image": Picture(path)} for path in args.image]
+    images = [{"type": "image", "image": LazyImage(path)} for path in args.image]
 
     assistant = Assistant(args)
     if args.raw:

@@ -14,7 +14,7 @@ from typing import NoReturn
 
 SOURCE_HELP = 'a checkpoint folder, a Hub id, or "demo"'
 # These are the options of `prepare`, each with the matrices whose width it sets.
-ROUNDED_BY = {
+BITS_OPTIONS = {
     "--bits": "KDA's and the latent projections, shared experts and the dense MLP",
     "--mla-bits": "MLA's projections",
     "--head-bits": "the head",
@@ -85,7 +85,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     prepare.add_argument("source", metavar="SOURCE", help=SOURCE_HELP)
     prepare.add_argument("out", metavar="OUT", help="a new folder, or one that the same command began")
-    for option, matrices in ROUNDED_BY.items():
+    for option, matrices in BITS_OPTIONS.items():
         prepare.add_argument(option, type=int, choices=[8, 4], default=8, help=f"for {matrices}; default: 8")
 
     inspect = add_command(

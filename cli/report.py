@@ -5,12 +5,13 @@ from pathlib import Path
 
 from torch import nn
 
+from ..chat.vocabulary import VOCAB_FILE
 from ..checkpoint.matching import VISION_PREFIXES
 from ..checkpoint.memory_report import format_table
 from ..configuration_kimi_k3 import KDA, MLA, KimiK3TextConfig
 from ..offload.budget import format_bytes
 from ..offload.free_memory import free_memory
-from ..tokenization_kimi import VOCAB_FILE, TikTokenTokenizer
+from ..tokenization_kimi import TikTokenTokenizer
 from .source import find_checkpoint, load_model, shard_paths
 
 

@@ -23,7 +23,7 @@ try:
 
     from ..server.app import build_app, is_loopback
     from ..server.engine import Engine
-    from ..server.prompts import Prompter
+    from ..server.prompts import RequestEncoder
 except ImportError as error:
     raise ValueError(f"serve needs FastAPI and uvicorn, from the extra [serve] ({error})") from error
 
@@ -113,8 +113,8 @@ def build_server(args: argparse.Namespace, api_key: str | None) -> tuple[Engine,
     prefixes = model.prefix_store(args.prefix_memory)
     prefixes.watches_model = False  # Nothing changes the weights while the server runs.
     engine = Engine(model, prefixes, args.max_batch, args.max_queue, args.prompt_chunk or default_chunk)
-    prompter = Prompter(model, processor, max_context)
-    return engine, build_app(engine, prompter, model_names(args.model), api_key)
+    encoder = RequestEncoder(model, processor, max_context)
+    return engine, build_app(engine, encoder, model_names(args.model), api_key)
 
 
 def model_names(source: str) -> list[str]:

@@ -6,8 +6,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from ..chat.vocabulary import VOCAB_FILE
 from ..remote_code import PROCESSOR_FILE, TOKENIZER_MAP, auto_map, write_processor
-from ..tokenization_kimi import VOCAB_FILE, TikTokenTokenizer
+from ..tokenization_kimi import TikTokenTokenizer
 from .source import read_json
 
 # These are always copied and never linked, because users edit them.

@@ -6,7 +6,7 @@ from ..chat.chat_format import END_OF_MESSAGE
 from ..configuration_kimi_k3 import KimiK3TextConfig
 from ..modeling_kimi_k3 import KimiK3ForCausalLM
 from ..tokenization_kimi import TikTokenTokenizer
-from .initialisation import initialise
+from .initialization import initialise
 
 MODEL_CONFIG = {
     "hidden_size": 192,

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..modeling_kimi_k3 import KimiK3ForCausalLM
 from ..network.router import Router
-from ..training.balancing import balanced_bias, margins
+from ..training.balancing import balanced_bias, cutoff_margins
 from .batches import Batch
 from .muon import Muon
 
@@ -81,5 +81,5 @@ class Trainer:
     def balance_experts(self, router_logits: Tensor) -> None:
         """Move each router's bias towards one that spreads `router_logits [routers, tokens, experts]` evenly."""
         for router, logits in zip(self.routers, router_logits, strict=True):
-            target = balanced_bias(margins(router, logits), router.top_k)
+            target = balanced_bias(cutoff_margins(router, logits), router.top_k)
             router.e_score_correction_bias.lerp_(target, BIAS_UPDATE_RATE)

@@ -3,7 +3,6 @@
 A piece is a match of the tokenizer's split pattern, which is roughly a word. No token crosses the end of a piece.
 """
 
-import base64
 import json
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
@@ -13,7 +12,9 @@ from pathlib import Path
 import regex
 
 from ..chat.chat_format import CLOSE, OPEN, SEP
-from ..tokenization_kimi import CONTROL_NAMES, SPLIT_PATTERN, TikTokenTokenizer
+from ..chat.splitting import SPLIT_PATTERN
+from ..chat.vocabulary import CONTROL_TOKEN_NAMES, VOCAB_FILE, write_ranks
+from ..tokenization_kimi import TikTokenTokenizer
 from .chats import ChatWriter
 
 Pair = tuple[bytes, bytes]
@@ -93,19 +94,18 @@ def learn_bpe(piece_counts: Counter[bytes], vocab_size: int, is_allowed: TokenFi
 def write_tokenizer(folder: Path, tokens: list[bytes]) -> None:
     """Write tiktoken.model, and tokenizer_config.json with the control tokens, whose ids follow those of `tokens`."""
     folder.mkdir(parents=True, exist_ok=True)
-    lines = [b"%s %d\n" % (base64.b64encode(token), rank) for rank, token in enumerate(tokens)]
-    (folder / "tiktoken.model").write_bytes(b"".join(lines))
+    write_ranks(folder / VOCAB_FILE, {token: rank for rank, token in enumerate(tokens)})
 
     control_tokens = {
         len(tokens) + offset: {"content": name, "normalized": False, "special": name not in STRUCTURE_TOKENS}
-        for offset, name in sorted(CONTROL_NAMES.items())
+        for offset, name in sorted(CONTROL_TOKEN_NAMES.items())
     }
     not_additional = {*STRUCTURE_TOKENS, *NAMED_SPECIAL_TOKENS.values()}
     config = NAMED_SPECIAL_TOKENS | {
         "tokenizer_class": "TikTokenTokenizer",
         "clean_up_tokenization_spaces": False,
         "added_tokens_decoder": control_tokens,
-        "additional_special_tokens": [name for name in CONTROL_NAMES.values() if name not in not_additional],
+        "additional_special_tokens": [name for name in CONTROL_TOKEN_NAMES.values() if name not in not_additional],
     }
     (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=2) + "\n")
 

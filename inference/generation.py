@@ -13,8 +13,8 @@ from transformers.utils import ModelOutput
 
 from ..cache.model_cache import KimiK3Cache, check_cache
 from ..cache.prefixes import PrefixStore
-from ..cache.snapshots import PADDING, UNKNOWN
-from ..configuration_kimi_k3 import mend_token_ids
+from ..cache.snapshots import PADDING_ID, UNKNOWN_ID
+from ..configuration_kimi_k3 import fix_token_ids
 from ..internals.transformers import (
     CACHE_KEY,
     CACHE_KEYS,
@@ -93,7 +93,7 @@ class KimiK3GenerationMixin(GenerationHooks):
         kwargs.pop("backend", None)
         super().adjust_generation_fn(generation_config, *args, **kwargs)
         if generation_config is None:
-            mend_token_ids(self.generation_config, self.config.get_text_config().vocab_size)
+            fix_token_ids(self.generation_config, self.config.get_text_config().vocab_size)
             # A stored `use_cache: false` is left over from training, and would only make decoding quadratic.
             self.generation_config.use_cache = True
 
@@ -256,13 +256,13 @@ def prompt_tokens(input_ids: Tensor, embeds: Tensor | None, mask: Tensor | None)
     """Return a prompt `[rows, length]` as `KimiK3Cache.tokens` would have it."""
     images = current_call().images
     if embeds is not None:
-        tokens = torch.full(embeds.shape[:2], UNKNOWN, device=input_ids.device)
+        tokens = torch.full(embeds.shape[:2], UNKNOWN_ID, device=input_ids.device)
     else:
         tokens = input_ids if images is None else images.tokens(input_ids)
     length = tokens.shape[1]
     if mask is None or mask.shape[1] < length:
         return tokens
-    return tokens.masked_fill(mask[:, -length:].to(tokens.device) == 0, PADDING)
+    return tokens.masked_fill(mask[:, -length:].to(tokens.device) == 0, PADDING_ID)
 
 
 def wants_prompt_outputs(config: GenerationConfig) -> bool:
@@ -277,8 +277,8 @@ def first_difference(cache: KimiK3Cache, tokens: Tensor) -> int | None:
     start = cache.get_seq_length() - tokens.shape[1]
     cached = cache.tokens[:, start:].to(tokens.device)
     # A later call need not pass the pixels of the images that the cache holds, so it may have placeholders there.
-    is_omitted_image = (cached < UNKNOWN) & (tokens >= 0)
-    is_comparable = (cached != UNKNOWN) & (tokens != UNKNOWN) & ~is_omitted_image
+    is_omitted_image = (cached < UNKNOWN_ID) & (tokens >= 0)
+    is_comparable = (cached != UNKNOWN_ID) & (tokens != UNKNOWN_ID) & ~is_omitted_image
     places = ((cached != tokens) & is_comparable).any(0).nonzero()
     return start + int(places[0]) if len(places) else None
 

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ..cache.fingerprint import raw_bytes
-from ..cache.snapshots import UNKNOWN
+from ..cache.snapshots import UNKNOWN_ID
 from ..configuration_kimi_k3 import MERGE_SIZE, KimiK3Config
 from ..network.vision import Grid, Projector, VisionTower
 
@@ -129,7 +129,7 @@ class PromptImages:
             digest = hashlib.sha256(f"{grid} {patches.dtype}".encode())
             digest.update(raw_bytes(patches))
             hash_62_bits = int.from_bytes(digest.digest()[:8]) >> 2
-            stand_ins.append(UNKNOWN - 1 - hash_62_bits - torch.arange(count, device="cpu"))
+            stand_ins.append(UNKNOWN_ID - 1 - hash_62_bits - torch.arange(count, device="cpu"))
         return torch.cat(stand_ins)
 
     def rows_for(self, ids: Tensor, start: int) -> Tensor:

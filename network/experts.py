@@ -67,14 +67,14 @@ class PackedExperts(OpsModule, HasAdapterSites):
 
     def __init__(self, config: KimiK3TextConfig) -> None:
         super().__init__()
-        self.count = config.num_experts or 0
+        self.num_experts = config.num_experts or 0
         self.shapes = matrix_shapes(config)
         self.banks: dict[str, MatrixBank] = {}
         self.on_disk: DiskExperts | None = None  # It reads the same bytes, which are then not touched in `banks`.
         self.on_gpu: GpuExperts | None = None  # The runtime sets it when the layer runs on a GPU.
         self.stays_on_host = False  # `device_map` may ask that a GPU keep none of them.
         for matrix, shape in self.shapes.items():
-            self.add_module(matrix, AdapterSite.for_matrices(shape, self.count))
+            self.add_module(matrix, AdapterSite.for_matrices(shape, self.num_experts))
 
     @property
     def source(self) -> ExpertSource:
@@ -98,7 +98,7 @@ class PackedExperts(OpsModule, HasAdapterSites):
     def pack(self, experts: FloatExperts) -> None:
         """Take the weights of float experts, rounded to MXFP4."""
         for matrix in self.shapes:
-            weights = (experts.get_parameter(f"{expert}.{matrix}.weight") for expert in range(self.count))
+            weights = (experts.get_parameter(f"{expert}.{matrix}.weight") for expert in range(self.num_experts))
             self.set_bank(matrix, [PackedMatrix.quantize(weight) for weight in weights])
 
     def set_bank(self, matrix: str, matrices: Sequence[PackedMatrix]) -> None:
@@ -114,11 +114,11 @@ class PackedExperts(OpsModule, HasAdapterSites):
 
     def tensor_specs(self, prefix: str, matrix: str) -> TensorSpecs:
         """Give the names, dtypes and shapes of one bank in a checkpoint: each expert's codes and then its scales."""
-        parts = MXFP4.tensors(*self.shapes[matrix]).items()
-        return {f"{prefix}{expert}.{matrix}.{part}": spec for expert in range(self.count) for part, spec in parts}
+        parts = MXFP4.tensor_specs(*self.shapes[matrix]).items()
+        return {f"{prefix}{expert}.{matrix}.{part}": spec for expert in range(self.num_experts) for part, spec in parts}
 
     def extra_repr(self) -> str:
-        return f"{self.count} x MXFP4, for LoRA on w1, w2 and w3"
+        return f"{self.num_experts} x MXFP4, for LoRA on w1, w2 and w3"
 
     def _replicate_for_data_parallel(self) -> nn.Module:
         raise ValueError("DataParallel cannot copy MXFP4 experts. Use torchrun, or one card in CUDA_VISIBLE_DEVICES")
@@ -129,7 +129,7 @@ class PackedExperts(OpsModule, HasAdapterSites):
 
     def _save_to_state_dict(self, destination: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
         for matrix, bank in self.banks.items():
-            matrices = map(bank.matrix, range(self.count))
+            matrices = map(bank.matrix, range(self.num_experts))
             tensors = (tensor for packed in matrices for tensor in (packed.codes, packed.scales))
             destination.update(zip(self.tensor_specs(prefix, matrix), tensors, strict=True))
 

@@ -97,7 +97,7 @@ class PackedLinear(OpsModule, nn.Linear):
 
     def tensor_specs(self, prefix: str) -> TensorSpecs:
         """Give the names, dtypes and shapes of the codes and the scales in a checkpoint."""
-        specs = self.format.tensors(self.out_features, self.in_features)
+        specs = self.format.tensor_specs(self.out_features, self.in_features)
         return {prefix + name: spec for name, spec in specs.items()}
 
     def extra_repr(self) -> str:

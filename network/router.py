@@ -21,9 +21,9 @@ class Router(OpsModule):
         super().__init__()
         num_experts = config.num_experts or 0
         self.top_k = config.num_experts_per_token
-        self.groups = config.num_expert_group
-        self.kept_groups = config.topk_group
-        self.softmax = config.moe_router_activation_func == "softmax"
+        self.num_groups = config.num_expert_group
+        self.num_kept_groups = config.topk_group
+        self.use_softmax = config.moe_router_activation_func == "softmax"
         self.renormalize = config.moe_renormalize and self.top_k > 1
         self.scale = config.routed_scaling_factor
         self.weight = nn.Parameter(torch.empty(num_experts, config.hidden_size))
@@ -32,7 +32,9 @@ class Router(OpsModule):
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Map `[tokens, hidden]` to float32 logits `[tokens, experts]`, and weights and ids `[tokens, top_k]`."""
         logits = self.ops.float_linear(x, self.weight)
-        rule = RoutingRule(self.top_k, self.groups, self.kept_groups, self.softmax, self.renormalize, self.scale)
+        rule = RoutingRule(
+            self.top_k, self.num_groups, self.num_kept_groups, self.use_softmax, self.renormalize, self.scale
+        )
         weights, chosen = self.ops.route(logits, self.e_score_correction_bias, rule)
         return logits, weights, chosen
 

@@ -53,7 +53,7 @@ class VisionSizes:
     projector_ln_eps: float = 1e-5
 
     @classmethod
-    def read(cls, config: Mapping[str, Any]) -> "VisionSizes":
+    def from_config(cls, config: Mapping[str, Any]) -> "VisionSizes":
         """Take the sizes from `vision_config`. Raise if one is invalid, or if an option is not implemented."""
         for key, implemented in IMPLEMENTED_OPTIONS.items():
             given = config.get(key, implemented)

@@ -64,7 +64,7 @@ class ActivationMemory:
 
     def __init__(self, config: KimiK3TextConfig, itemsize: int) -> None:
         self.num_layers = len(config.layer_types)
-        self.state = kda_state_bytes(config)
+        self.kda_state = kda_state_bytes(config)
         self.per_token = bytes_per_new_token(config, itemsize)
 
         # Each MLA layer caches a latent and a shared key for a token, in a buffer that grows by a quarter at a time.
@@ -83,7 +83,7 @@ class ActivationMemory:
         per_context_token = self.per_cached_token
         if is_prompt:
             per_context_token += self.per_expanded_token
-        return rows * (self.state + self.sampling + context * per_context_token)
+        return rows * (self.kda_state + self.sampling + context * per_context_token)
 
     def for_pass(self, rows: int, tokens: int, context: int, num_logits: int = 1) -> int:
         """Return the bytes of a pass without gradients. `context` includes the `tokens` that are new."""
@@ -106,11 +106,11 @@ class ActivationMemory:
         num_sublayers = 4 if is_recomputed else 2 * self.num_layers
         return rows * tokens * self.per_token * num_sublayers
 
-    def room(self, budget: int) -> int:
+    def prompt_room(self, budget: int) -> int:
         """Return the bytes that do more for a long prompt than for the trunk, as each chunk may read every weight."""
         return min(budget // PROMPT_ROOM_DIVISOR, AMPLE_CHUNK_TOKENS * self.per_token)
 
-    def least(self, stored_bytes: int, num_tensors: int) -> int:
+    def min_overhead(self, stored_bytes: int, num_tensors: int) -> int:
         """Return the fewest bytes for all that is not a weight, given the size of the checkpoint.
 
         Nothing is counted for a toy model, which is smaller than the code that runs it.
@@ -175,9 +175,9 @@ class MovableWeights(NamedTuple):
     name: str
     kind: WeightKind
     nbytes: int
-    slot: int  # This is the size of a buffer that holds one slab of the matrix, or one expert.
+    slot_size: int  # This is the size of a buffer that holds one slab of the matrix, or one expert.
     place: str | None = None  # It is "cpu" or "disk" if the user chose.
-    experts: int = 0  # This counts packed experts, which are cached one by one. It is 0 for a matrix.
+    num_experts: int = 0  # This counts packed experts, which are cached one by one. It is 0 for a matrix.
 
 
 class RingSize(NamedTuple):
@@ -193,7 +193,7 @@ class MemoryPlan:
 
     budget: int
     # These bytes are left beyond the smallest pass. The cache of experts has them, until a larger pass borrows them.
-    spare: int = 0
+    spare_bytes: int = 0
     on_disk: list[MovableWeights] = field(default_factory=list)
     rings: dict[WeightKind, RingSize] = field(default_factory=dict)
     # A matrix on disk that is named here keeps this many of its first slabs in memory.
@@ -205,7 +205,7 @@ def total_bytes(parts: Sequence[MovableWeights]) -> int:
 
 
 def max_slot_size(parts: Sequence[MovableWeights]) -> int:
-    return max((part.slot for part in parts), default=0)
+    return max((part.slot_size for part in parts), default=0)
 
 
 def placed_on(parts: Sequence[MovableWeights], place: str | None) -> list[MovableWeights]:
@@ -232,7 +232,7 @@ def min_group_bytes(group: Sequence[MovableWeights], num_slots: int) -> int:
     return min(bytes_if_streamed(group, num_slots), bytes_if_resident(group, num_slots))
 
 
-def least_budget(parts: Sequence[MovableWeights], fixed: int, num_slots: int = 1) -> int:
+def min_budget(parts: Sequence[MovableWeights], fixed: int, num_slots: int = 1) -> int:
     """Return the smallest budget that works with rings of `num_slots` buffers.
 
     `fixed` is the bytes of the weights that cannot stay on disk, and of the smallest pass.
@@ -242,14 +242,14 @@ def least_budget(parts: Sequence[MovableWeights], fixed: int, num_slots: int = 1
 
 
 def plan_memory(parts: Sequence[MovableWeights], fixed: int, budget: int, prompt_room: int = 0) -> MemoryPlan:
-    """Share out a budget of at least `least_budget`: first to the rings, and then to each kind of weights in turn.
+    """Share out a budget of at least `min_budget`: first to the rings, and then to each kind of weights in turn.
 
     If not everything fits, the trunk leaves `prompt_room` bytes for the activations of long prompts.
     """
-    num_slots = max(count for count in range(1, RING_SLOTS + 1) if least_budget(parts, fixed, count) <= budget)
+    num_slots = max(count for count in range(1, RING_SLOTS + 1) if min_budget(parts, fixed, count) <= budget)
     everything_fits = fixed + total_bytes(parts) <= budget
     plan = MemoryPlan(budget)
-    room = budget - least_budget(parts, fixed, num_slots)
+    room = budget - min_budget(parts, fixed, num_slots)
 
     for kind in WeightKind:
         group = streamable(parts, kind)
@@ -257,7 +257,7 @@ def plan_memory(parts: Sequence[MovableWeights], fixed: int, budget: int, prompt
         if kind == WeightKind.TRUNK and not everything_fits:
             withheld = min(room, prompt_room)
         room -= withheld
-        room += min_group_bytes(group, num_slots)  # `least_budget` had set this aside for the group.
+        room += min_group_bytes(group, num_slots)  # `min_budget` had set this aside for the group.
 
         resident_bytes = bytes_if_resident(group, num_slots)
         if resident_bytes <= room:
@@ -272,12 +272,12 @@ def plan_memory(parts: Sequence[MovableWeights], fixed: int, budget: int, prompt
             plan.rings[kind] = RingSize(num_slots, slot_size)
 
         # The cache of packed experts comes before the kinds that follow.
-        cache_bytes = min(room, sum(part.slot * part.experts for part in on_disk))
-        plan.spare += cache_bytes
+        cache_bytes = min(room, sum(part.slot_size * part.num_experts for part in on_disk))
+        plan.spare_bytes += cache_bytes
         room -= cache_bytes
         room += withheld
 
-    plan.spare += room
+    plan.spare_bytes += room
     return plan
 
 
@@ -292,14 +292,14 @@ def keep_first_matrices(
     is_full = False
     for part in group:
         # Packed experts have their cache instead, and embeddings are read by the row and not by the slab.
-        can_be_kept = part.place is None and not part.experts and part.kind != WeightKind.EMBEDDINGS
+        can_be_kept = part.place is None and not part.num_experts and part.kind != WeightKind.EMBEDDINGS
         if is_full or not can_be_kept:
             on_disk.append(part)
         elif part.nbytes <= room:
             room -= part.nbytes
         else:
-            plan.kept_slabs[part.name] = room // part.slot
-            room %= part.slot
+            plan.kept_slabs[part.name] = room // part.slot_size
+            room %= part.slot_size
             on_disk.append(part)
             is_full = True
     return on_disk, room

@@ -15,7 +15,7 @@ from ..ops.gradients import weight_gradient
 from ..weights.formats import Format, PackedMatrix
 from ..weights.headers import DTYPES, StoredTensor
 from .direct_reads import ShardFile
-from .disk_slots import Block, Extent, ReadAhead, Slot, SlotRing, room_for
+from .disk_slots import Block, Extent, ReadAhead, Slot, SlotRing, slot_size_for
 
 SLAB_BYTES = 32 << 20  # A slab has up to about this many bytes.
 LOOK_UP_SLOTS = 64  # This many rows of the embeddings are read at a time.
@@ -38,7 +38,7 @@ def rows_per_slab(entries: Sequence[StoredTensor]) -> int:
 def slot_size(entries: Sequence[StoredTensor]) -> int:
     """Return the size of a slot that holds one slab of this matrix."""
     slab_bytes = rows_per_slab(entries) * sum(map(row_bytes, entries))
-    return room_for(slab_bytes, len(entries))
+    return slot_size_for(slab_bytes, len(entries))
 
 
 class DiskMatrix:
@@ -69,10 +69,10 @@ class DiskMatrix:
         height = rows_per_slab(entries)
         self.blocks: list[Block] = []  # There is one for each slab.
         for index, start in enumerate(range(0, num_rows, height)):
-            home = Slot(slot_size(entries)) if index < kept_slabs else None
-            self.blocks.append(Block(self.extents(start, min(start + height, num_rows)), home))
-        self.next_blocks: list[Block] = []  # The model reads these after this matrix. `chain` sets them.
-        self.changed: Tensor | None = None  # It takes the file's place once the matrix may have been written to.
+            own_slot = Slot(slot_size(entries)) if index < kept_slabs else None
+            self.blocks.append(Block(self.extents(start, min(start + height, num_rows)), own_slot))
+        self.next_blocks: list[Block] = []  # The model reads these after this matrix. `link_read_ahead` sets them.
+        self.materialized: Tensor | None = None  # It takes the file's place once the matrix may have been written to.
 
     def extents(self, start: int, end: int) -> list[Extent]:
         """Locate a range of rows in each of the entries."""
@@ -84,8 +84,8 @@ class DiskMatrix:
 
     def slabs(self, read_next_blocks: bool = False) -> Iterator[Slab]:
         """Give the slabs in order, inside a `read_scope`. Each is good until the next is asked for."""
-        if self.changed is not None:
-            yield self.changed
+        if self.materialized is not None:
+            yield self.materialized
             return
         ring = self.ring
         if not ring.slots:
@@ -108,13 +108,13 @@ class DiskMatrix:
         return type(None), ()  # A pickled model has the weights themselves, and needs no files.
 
     def __deepcopy__(self, memo: dict[int, object]) -> "DiskMatrix":
-        return self.with_values(copy.deepcopy(self.changed, memo))
+        return self.with_values(copy.deepcopy(self.materialized, memo))
 
     def with_values(self, values: Tensor | None) -> "DiskMatrix":
         """Return a matrix with the same files and slots, which holds these values, or with None, those of the file."""
         result = object.__new__(type(self))  # `copy.copy` would go through `__reduce__`.
         vars(result).update(vars(self))
-        result.changed = values
+        result.materialized = values
         if values is not None:
             result.form = values.dtype
             result.shape = values.shape
@@ -136,8 +136,8 @@ class DiskMatrix:
 
     def rows(self, start: int, end: int) -> Tensor:
         """Return the values of a range of rows. Where they need no conversion, they are mapped copy-on-write."""
-        if self.changed is not None:
-            return self.changed.view(-1, self.shape[-1])[start:end]
+        if self.materialized is not None:
+            return self.materialized.view(-1, self.shape[-1])[start:end]
         (extent,) = self.extents(start, end)
         entry = self.entries[0]._replace(start=extent.start, end=extent.start + extent.size)
         view = extent.shard.mappings.map(extent.shard.descriptor, entry, mmap.ACCESS_COPY)
@@ -145,10 +145,10 @@ class DiskMatrix:
 
     def materialize(self) -> Tensor:
         """Return the whole matrix in memory, where it stays from now on."""
-        if self.changed is None:
+        if self.materialized is None:
             with torch.inference_mode(False):  # It may be trained later.
-                self.changed = self.load()
-        return self.changed
+                self.materialized = self.load()
+        return self.materialized
 
     def load(self) -> Tensor:
         """Read the whole matrix into a new tensor, through no more memory than its slots."""
@@ -173,7 +173,7 @@ class DiskMatrix:
             )
 
         embeddings = torch.empty(len(distinct), hidden_size, dtype=self.dtype, device="cpu")
-        ring = SlotRing(self.ring.reader, LOOK_UP_SLOTS, room_for(row_bytes(entry), 1))
+        ring = SlotRing(self.ring.reader, LOOK_UP_SLOTS, slot_size_for(row_bytes(entry), 1))
         with ring.reader.read_scope():
             reads = ReadAhead(ring, [Block(self.extents(row, row + 1)) for row in distinct.tolist()])
             for index in range(len(embeddings)):
@@ -182,7 +182,7 @@ class DiskMatrix:
         return embeddings[inverse]
 
 
-def chain(matrices: Sequence[DiskMatrix]) -> None:
+def link_read_ahead(matrices: Sequence[DiskMatrix]) -> None:
     """Tell matrices that a pass uses in this order which blocks to read ahead: as many as their ring has slots."""
     blocks = [block for matrix in matrices for block in matrix.blocks]
     end = 0

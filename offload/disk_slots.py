@@ -41,7 +41,7 @@ def align_up(size: int) -> int:
     return size + -size % ALIGNMENT
 
 
-def room_for(size: int, num_runs: int) -> int:
+def slot_size_for(size: int, num_runs: int) -> int:
     """Return the size of a slot for `size` bytes that lie in `num_runs` places. Alignment widens each at both ends."""
     return size + 2 * ALIGNMENT * num_runs
 
@@ -135,7 +135,7 @@ class Block(NamedTuple):
     """Extents that are used together."""
 
     extents: Sequence[Extent]
-    home: Slot | None = None  # The block stays in this slot. Without one, it passes through a ring.
+    own_slot: Slot | None = None  # The block stays in this slot. Without one, it passes through a ring.
 
 
 class SlotRing:
@@ -183,7 +183,7 @@ class ReadAhead:
 
     def start_reads(self) -> None:
         """Start on the waiting blocks in order, up to the first for which there is no slot."""
-        while self.waiting and (self.free_slots or self.waiting[0].home is not None):
+        while self.waiting and (self.free_slots or self.waiting[0].own_slot is not None):
             extents, slot = self.waiting.popleft()
             if slot is None:
                 slot = self.best_free_slot(extents)

@@ -27,7 +27,7 @@ class DiskTensor(VirtualTensor):
     ) -> Any:
         if func is torch.ops.aten.embedding.default:  # It needs only a few scattered rows of its argument.
             weight, token_ids, *_ = args
-            if weight.is_whole() and weight.matrix.changed is None:
+            if weight.is_whole() and weight.matrix.materialized is None:
                 return weight.matrix.look_up(token_ids)
         return super().__torch_dispatch__(func, types, args, kwargs)
 

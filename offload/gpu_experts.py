@@ -23,7 +23,7 @@ GPU_WAVE_VALUES = 1 << 26  # A wave's input has up to this many values.
 class ExpertLayer(Protocol):
     """What the GPU tier needs of a `PackedExperts` module."""
 
-    count: int
+    num_experts: int
     shapes: dict[str, tuple[int, int]]
     stays_on_host: bool
     on_gpu: "GpuExperts | None"
@@ -39,8 +39,8 @@ class GpuExperts:
         self.link = link
         self.layer = layer
         self.slots = Slots(link.layout, num_slots, link.device)
-        self.planner = SlotPlanner(layer.count, num_slots)
-        self.is_resident = num_slots == layer.count
+        self.planner = SlotPlanner(layer.num_experts, num_slots)
+        self.is_resident = num_slots == layer.num_experts
         if self.is_resident:
             self.admit({expert: expert for expert in range(num_slots)})
 
@@ -70,7 +70,7 @@ class GpuExperts:
         expert_ids = routed.choices.expert_ids.cpu()
         with self.link.lock:
             if self.link.timings is None:
-                probed = self.read_from_host(range(min(PROBED_EXPERTS, self.layer.count)))
+                probed = self.read_from_host(range(min(PROBED_EXPERTS, self.layer.num_experts)))
                 self.link.measure((matrices for _, matrices in probed), routed.inputs.dtype)
             plan = self.plan(expert_ids, len(routed.inputs), may_use_cpu)
             # The CPU's inputs are copied now, because a later copy would wait for all the GPU's work.
@@ -112,16 +112,16 @@ class GpuExperts:
                 uploader.send(expert_matrices, group.slots, slot)
                 arrived[expert] = slot
                 if len(arrived) == PASSING_SLOTS or index + 1 == len(plan.passing):
-                    uploader.join()
+                    uploader.finish_copies()
                     try:
                         yield self.wave(expert_ids, arrived, group.slots.banks)
                     finally:
-                        group.released.record(uploader.computing)
+                        group.released.record(uploader.compute_stream)
                     arrived = {}
 
     def wave(self, expert_ids: Tensor, slots: Mapping[int, int], banks: Mapping[str, StackedBank]) -> Wave[StackedBank]:
         """Make the wave of the choices whose experts are in `slots`, which gives each one's slot in the banks."""
-        slot_of_expert = torch.full((self.layer.count,), -1, device="cpu")
+        slot_of_expert = torch.full((self.layer.num_experts,), -1, device="cpu")
         slot_of_expert[list(slots)] = torch.tensor(list(slots.values()), device="cpu")
         slot_of_choice = slot_of_expert[expert_ids]
         places = (slot_of_choice >= 0).nonzero().flatten()
@@ -134,14 +134,14 @@ class GpuExperts:
     def admit(self, slots: Mapping[int, int]) -> None:
         """Copy each of these experts into the slot that it is given, to stay."""
         uploader = self.link.uploader
-        uploader.follow()
+        uploader.wait_for_compute()
         try:
             for expert, matrices in self.read_from_host(slots):
                 self.planner.vacate(slots[expert])
                 uploader.send(matrices, self.slots, slots[expert])
                 self.planner.occupy(slots[expert], expert)
         finally:
-            uploader.join()
+            uploader.finish_copies()
 
     def read_from_host(
         self, experts: Iterable[int], matrices: Sequence[str] = ()

@@ -52,7 +52,7 @@ class GpuLink:
         many_rows = []
         staging = []
         transfer = []
-        self.uploader.follow()
+        self.uploader.wait_for_compute()
         for matrices in experts:
             for matrix in matrices.values():
                 for part in matrix.codes, matrix.scales:
@@ -63,7 +63,7 @@ class GpuLink:
             start = time.perf_counter()
             self.uploader.send(matrices, self.passing[0].slots, 0)
             staged = time.perf_counter()
-            self.uploader.join()
+            self.uploader.finish_copies()
             self.uploader.runtime.synchronize(self.device)
             staging.append(staged - start)
             transfer.append(time.perf_counter() - staged)

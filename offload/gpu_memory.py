@@ -52,7 +52,7 @@ class SlotPool:
     def __str__(self) -> str:
         link = self.link
         num_slots = sum(len(layer.on_gpu.slots) for layer in self.layers if layer.on_gpu)
-        num_experts = sum(layer.count for layer in self.layers)
+        num_experts = sum(layer.num_experts for layer in self.layers)
         text = f"{num_slots:,} of {num_experts:,} experts, {format_bytes(num_slots * link.layout.size)}"
         if link.needed:
             text += f"; of {link.needed:,} needed, {link.found:,} were there and {link.copied:,} copied"
@@ -72,7 +72,7 @@ class SlotPool:
 
     def resize(self, capacity: int, drop_references: Callable[[], None]) -> None:
         """Share `capacity` slots among the layers. A layer whose share changes starts again with empty slots."""
-        counts = [0 if layer.stays_on_host else layer.count for layer in self.layers]
+        counts = [0 if layer.stays_on_host else layer.num_experts for layer in self.layers]
         holds_all = capacity >= sum(counts) and all(counts)
         if not holds_all:
             capacity -= 2 * PASSING_SLOTS

@@ -17,15 +17,15 @@ class ExpertTimings(NamedTuple):
     """The seconds that one expert takes."""
 
     copy: float  # This is for copying it to the GPU, by way of a pinned buffer.
-    read: float  # This is for computing one row on the CPU, which takes as long as reading the weights.
-    row: float  # This is for each of many rows on the CPU.
+    one_row: float  # This is for computing one row on the CPU, which takes as long as reading the weights.
+    per_row: float  # This is for each of many rows on the CPU.
 
     def on_cpu(self, rows: int) -> float:
-        return max(self.read, rows * self.row)
+        return max(self.one_row, rows * self.per_row)
 
     def copy_penalty(self, rows: int) -> float:
         """Return how much longer a copy takes than computing these rows on the CPU, in units of `read`, or else 0."""
-        return max(0, self.copy - self.on_cpu(rows)) / self.read
+        return max(0, self.copy - self.on_cpu(rows)) / self.one_row
 
 
 class FetchPlan(NamedTuple):
@@ -102,7 +102,7 @@ def share_slots(expert_counts: Sequence[int], capacity: int) -> list[int]:
     return shares
 
 
-def spread(trunk_sizes: Sequence[int], expert_bytes: int, gpu_rooms: Sequence[int]) -> list[int | None]:
+def assign_gpus(trunk_sizes: Sequence[int], expert_bytes: int, gpu_rooms: Sequence[int]) -> list[int | None]:
     """Return an index into `gpu_rooms` for each of a model's parts in order, or None for one that stays on the host.
 
     `trunk_sizes` are the parts' bytes without their packed experts, and `expert_bytes` is the sum of those. A model

@@ -88,14 +88,15 @@ class Uploader:
         self.buffer_order = itertools.cycle(range(PINNED_BUFFERS))
 
     @property
-    def computing(self) -> torch.Stream:
+    def compute_stream(self) -> torch.Stream:
         """The stream that the model computes on."""
         return self.runtime.current_stream(self.device)
 
     def send(self, matrices: Mapping[str, PackedMatrix], slots: Slots, slot: int) -> None:
         """Start to copy some of an expert's matrices into a slot.
 
-        The bytes of `matrices` may be reused once this returns. Work that is queued after `join` sees the slot filled.
+        The bytes of `matrices` may be reused once this returns. Work that is queued after `finish_copies` sees the
+        slot filled.
         """
         buffer = next(self.buffer_order)
         byte_range = self.layout.byte_range(matrices)
@@ -108,10 +109,10 @@ class Uploader:
             slots.memory[slot, byte_range].copy_(self.pinned.memory[buffer, byte_range], non_blocking=True)
         self.buffer_freed[buffer].record(self.stream)
 
-    def follow(self) -> None:
+    def wait_for_compute(self) -> None:
         """Make later copies wait for the work that is queued so far, which may still read their slots."""
-        self.stream.wait_stream(self.computing)
+        self.stream.wait_stream(self.compute_stream)
 
-    def join(self) -> None:
+    def finish_copies(self) -> None:
         """Make later work wait for the copies that are queued so far."""
-        self.computing.wait_stream(self.stream)
+        self.compute_stream.wait_stream(self.stream)

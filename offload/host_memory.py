@@ -66,7 +66,7 @@ class HostMemory:
     def room_beside(self, num_bytes: int) -> int:
         """Return the bytes that the budget has left beside the weights and this many bytes of activations."""
         assert self.plan is not None
-        spare = self.plan.spare - self.vision_bytes - sum(store.budget for store in self.prefix_stores)
+        spare = self.plan.spare_bytes - self.vision_bytes - sum(store.budget for store in self.prefix_stores)
         if self.activations is None:
             return spare
         return spare + self.activations.for_min_chunk() - num_bytes  # The plan has set that chunk's room aside.

@@ -28,9 +28,9 @@ class RoutingRule(NamedTuple):
     """How `route` turns a token's logits into its experts and their weights."""
 
     top_k: int  # The number of experts that a token uses.
-    groups: int  # The experts form so many groups of consecutive ids.
-    kept_groups: int  # A token chooses from only so many of the groups.
-    softmax: bool  # The scores are the logits' softmax, and not their sigmoid.
+    num_groups: int  # The experts form so many groups of consecutive ids.
+    num_kept_groups: int  # A token chooses from only so many of the groups.
+    use_softmax: bool  # The scores are the logits' softmax, and not their sigmoid.
     renormalize: bool  # The chosen scores are divided by their sum.
     scale: float  # The last factor of every weight.
 
@@ -192,12 +192,12 @@ def route(logits: Tensor, bias: Tensor, rule: RoutingRule) -> tuple[Tensor, Tens
     `kept_groups` groups whose two best have the largest sum. The weights are the chosen scores without the bias,
     divided by their sum if the rule says so, times its scale.
     """
-    scores = logits.softmax(-1) if rule.softmax else logits.sigmoid()
+    scores = logits.softmax(-1) if rule.use_softmax else logits.sigmoid()
     biased = scores.detach() + bias
-    if rule.groups > rule.kept_groups:
-        by_group = biased.unflatten(-1, (rule.groups, -1))
+    if rule.num_groups > rule.num_kept_groups:
+        by_group = biased.unflatten(-1, (rule.num_groups, -1))
         group_scores = by_group.topk(2).values.sum(-1)
-        kept_groups = group_scores.topk(rule.kept_groups).indices
+        kept_groups = group_scores.topk(rule.num_kept_groups).indices
         is_dropped = torch.ones_like(group_scores, dtype=torch.bool).scatter_(-1, kept_groups, False)
         biased = by_group.masked_fill(is_dropped.unsqueeze(-1), -torch.inf).flatten(-2)
     chosen = biased.topk(rule.top_k, sorted=False).indices

@@ -17,7 +17,7 @@ from starlette.types import Receive, Scope, Send
 from .completion import Completion
 from .engine import Engine
 from .errors import ApiError
-from .prompts import Prompter
+from .prompts import RequestEncoder
 from .schema import ApiRequest, ChatRequest, CompletionRequest, parse_request
 
 MAX_BODY_BYTES = 32 << 20
@@ -116,7 +116,7 @@ class CompletionResponse(Response):
         self.completion.events.put_nowait(ApiError(499, "The client has left"))
 
 
-def build_app(engine: Engine, prompter: Prompter, names: Sequence[str], api_key: str | None) -> FastAPI:
+def build_app(engine: Engine, encoder: RequestEncoder, names: Sequence[str], api_key: str | None) -> FastAPI:
     """Build the application. A request may call the model by any of `names`, and responses use the first."""
     app = FastAPI(openapi_url=None)
     for error_class in (ApiError, HTTPException, Exception):
@@ -128,7 +128,7 @@ def build_app(engine: Engine, prompter: Prompter, names: Sequence[str], api_key:
         "object": "model",
         "created": int(time.time()),
         "owned_by": "kimi-k3",
-        "max_model_len": prompter.max_context,
+        "max_model_len": encoder.max_context,
     }
 
     def check_model_name(name: str | None) -> None:
@@ -143,10 +143,10 @@ def build_app(engine: Engine, prompter: Prompter, names: Sequence[str], api_key:
         loop = asyncio.get_running_loop()
 
         def prepare() -> Completion:
-            parsed = parse_request(request_class, body, prompter.check_estimated_length)
+            parsed = parse_request(request_class, body, encoder.check_estimated_length)
             check_model_name(parsed.model)
             engine.check_capacity()
-            return Completion(parsed, prompter, model_name, loop)
+            return Completion(parsed, encoder, model_name, loop)
 
         completion = await loop.run_in_executor(encoding_pool, prepare)
         return CompletionResponse(completion, engine)

@@ -9,7 +9,7 @@ from typing import Any
 
 from .engine import Job
 from .errors import ApiError
-from .prompts import Prompt, Prompter
+from .prompts import Prompt, RequestEncoder
 from .replies import ChatReply, Chunk, Reply, ReplySettings, TextReply, join_chat_chunks, join_text_chunks
 from .schema import ApiRequest, ChatRequest
 
@@ -24,7 +24,7 @@ class Completion:
     """
 
     def __init__(
-        self, request: ApiRequest, prompter: Prompter, model_name: str, loop: asyncio.AbstractEventLoop
+        self, request: ApiRequest, encoder: RequestEncoder, model_name: str, loop: asyncio.AbstractEventLoop
     ) -> None:
         self.request = request
         self.loop = loop
@@ -33,29 +33,29 @@ class Completion:
         id_prefix = "chatcmpl" if self.is_chat else "cmpl"
         self.common_fields = {"id": f"{id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model_name}
 
-        prompts = prompter.encode(request)
+        prompts = encoder.encode(request)
         self.num_prompt_tokens = sum(len(prompt.token_ids) for prompt in prompts)
         self.jobs: list[Job] = []
         self.replies: list[Reply] = []
         for prompt in prompts:
-            self.add_choices(prompt, prompter)
+            self.add_choices(prompt, encoder)
         # A response that is not streamed gathers each choice's chunks here.
         self.collected_chunks: list[list[Chunk]] = [[] for _ in self.jobs]
 
-    def add_choices(self, prompt: Prompt, prompter: Prompter) -> None:
+    def add_choices(self, prompt: Prompt, encoder: RequestEncoder) -> None:
         """Add the `n` jobs of one prompt. The first leads the others, so that the prompt is fed only once."""
         request = self.request
-        tokenizer = prompter.processor.tokenizer
+        tokenizer = encoder.processor.tokenizer
         settings = ReplySettings(
             tokenizer=tokenizer,
             end_ids=tokenizer.reply_end_ids,
-            max_tokens=prompter.max_reply_tokens(request, prompt),
+            max_tokens=encoder.max_reply_tokens(request, prompt),
             stop_strings=request.stop,
             has_logprobs=request.num_top_logprobs is not None,
         )
         leader = None
         for choice_number in range(request.n):
-            sampler = prompter.make_sampler(request, choice_number)
+            sampler = encoder.make_sampler(request, choice_number)
             reply = self.make_reply(len(self.replies), settings, prompt)
             job = Job(list(prompt.token_ids), sampler, reply, prompt.images, leader)
             self.replies.append(reply)

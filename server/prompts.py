@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, cast
 from transformers import PreTrainedModel
 
 from ..chat.chat_format import image_parts
-from ..chat.pictures import Picture
+from ..chat.images import LazyImage
 from ..inference.prompt_images import PromptImages
 from ..processing_kimi_k3 import KimiK3Processor
 from .errors import ApiError
@@ -31,7 +31,7 @@ class Prompt(NamedTuple):
 
 
 @dataclass
-class Prompter:
+class RequestEncoder:
     """Encodes requests for one model, and refuses those that it cannot take."""
 
     model: PreTrainedModel
@@ -125,7 +125,7 @@ class Prompter:
         return Prompt(input_ids[0].tolist(), images)
 
     def open_images(self, parts: Sequence[dict[str, Any]]) -> None:
-        """Put a `Picture` in place of each image part's URL, since the processor would open any URL or path."""
+        """Put a `LazyImage` in place of each image part's URL, since the processor would open any URL or path."""
         if parts and getattr(self.model, "vision_tower", None) is None:
             raise ApiError(400, "This model has no vision tower, and reads text only", param="messages")
         num_tokens = 0
@@ -172,13 +172,13 @@ class Prompter:
         return SAMPLING_DEFAULTS[name]
 
 
-def open_data_url(url: str) -> Picture:
+def open_data_url(url: str) -> LazyImage:
     """Open the image in a base64 data URL, and refuse any other URL."""
     header, _, data = url.partition(",")
     if not (header.startswith("data:") and header.endswith(";base64")):
         raise ApiError(400, "An image must be a base64 data URL: this server opens no file or URL", param="messages")
     try:
-        return Picture(base64.b64decode("".join(data.split()), validate=True))
+        return LazyImage(base64.b64decode("".join(data.split()), validate=True))
     except binascii.Error as error:
         raise ApiError(400, f"An image's data is not base64: {error}", param="messages") from None
 

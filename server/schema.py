@@ -150,7 +150,7 @@ class TextPart(StrictModel):
 
 
 class ImageUrl(StrictModel):
-    """The source of an image. The prompter accepts only a data URL."""
+    """The source of an image. The encoder accepts only a data URL."""
 
     url: str
     detail: Literal["auto", "high"] = "auto"

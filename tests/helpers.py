@@ -31,7 +31,7 @@ def load(folder, dtype=torch.float32, **options):
     return kind.from_pretrained(folder, dtype=dtype, **options)
 
 
-def least_budget(folder, **options):
+def min_budget(folder, **options):
     """As the refusal of one byte gives it."""
     with pytest.raises(ValueError, match="at least") as refusal:
         load(folder, max_memory={"cpu": 1}, **options)

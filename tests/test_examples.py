@@ -56,6 +56,7 @@ def test_the_demo_model_cannot_do_it():
     ("script", "options"),
     [("lora", []), ("qlora", []), ("lora", ["--targets", "w1", "w2", "w3", "--rate", 0.01, "--epochs", 8])],
 )
+@pytest.mark.slow
 def test_an_adapter_learns_it(files, tmp_path, script, options):
     python(ROOT / "examples" / f"{script}.py", *files, tmp_path, "--epochs", 2, "--batch", 8, "--rate", 0.003, *options)
     four_bits = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.bfloat16)
@@ -67,11 +68,13 @@ def test_an_adapter_learns_it(files, tmp_path, script, options):
     assert accuracy(PeftModel.from_pretrained(base, tmp_path)) >= 0.9
 
 
+@pytest.mark.slow
 def test_two_processes_learn_it(files, tmp_path):
     torchrun(ROOT / "examples" / "parallel.py", *files, tmp_path, "--batch", 4, "--rate", 0.001)
     assert accuracy(load(tmp_path)) >= 0.9
 
 
+@pytest.mark.slow
 def test_lm_evaluation_harness_scores_a_local_task(files, tmp_path):
     texts = ["The old man said that he would", "She looked at the door, and then she", "Once upon a time there was a"]
     choices = [[" not", " qzx"], [" qzx", " said"], [" little", " qzx"]]

@@ -184,6 +184,7 @@ print(replies[0]["reasoning_content"].encode().hex())
 """
 
 
+@pytest.mark.slow
 def test_the_auto_classes_the_pipeline_and_the_command(sighted, tmp_path, capsys):
     noise(70, 90).save(picture := tmp_path / "picture.png")
     assert main(["attach", str(sighted), str(tmp_path / "k3")]) == 0
@@ -198,6 +199,7 @@ def test_the_auto_classes_the_pipeline_and_the_command(sighted, tmp_path, capsys
     assert main(["generate", "Hi", *options]) == 1 and "no vision tower" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_text_needs_no_pillow():
     code = "import sys; sys.modules['PIL'] = None; from kimi_k3.cli.main import main; main(['generate', 'Hello'])"
     assert "Hello" in python("-c", code)

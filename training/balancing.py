@@ -18,13 +18,13 @@ from ..network.moe import LatentMoE
 from ..network.router import Router
 
 
-def margins(router: Router, logits: Tensor) -> Tensor:
+def cutoff_margins(router: Router, logits: Tensor) -> Tensor:
     """Map a router's logits `[tokens, experts]` to the bias with which each expert would reach each token's cut-off.
 
     The cut-off is the biased score of the best expert that the token did not take.
     """
     logits = logits.detach()
-    scores = logits.softmax(-1) if router.softmax else logits.sigmoid()
+    scores = logits.softmax(-1) if router.use_softmax else logits.sigmoid()
     biased_scores = scores + router.e_score_correction_bias
     cutoffs = biased_scores.topk(router.top_k + 1).values[:, -1:]
     return cutoffs - scores
@@ -66,7 +66,7 @@ class QuantileBalancing(TrainerCallback):
             return
         _, token_mask = inputs
         _, router_logits = outputs
-        token_margins = margins(moe.gate, router_logits)
+        token_margins = cutoff_margins(moe.gate, router_logits)
         if token_mask is not None:
             token_margins = token_margins[token_mask.flatten()]
         self.step_margins[moe.gate].append(token_margins)

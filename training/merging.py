@@ -78,7 +78,7 @@ class ExpertsMerge:
         self.adapters = adapters
         self.matrices: Sequence[Matrix]
         if isinstance(experts, PackedExperts):
-            self.matrices = [experts.banks[matrix_name].matrix(expert_id) for expert_id in range(experts.count)]
+            self.matrices = [experts.banks[matrix_name].matrix(expert_id) for expert_id in range(experts.num_experts)]
         else:
             self.matrices = [linear.weight for linear in experts.projections(matrix_name)]
 

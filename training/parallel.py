@@ -51,7 +51,7 @@ class Meshes(Protocol):
     def get_mesh(self, name: str, /) -> "DeviceMesh": ...
 
 
-class Distribution(NamedTuple):
+class DeferredSharding(NamedTuple):
     """A call to transformers' `shard(model, config, meshes)` that has been put off.
 
     transformers would shard a model before the checkpoint has said what is packed, and the plans depend on that.
@@ -145,7 +145,7 @@ def fsdp_plan(model: PreTrainedModel, prefix: str) -> dict[str, str]:
     return dict.fromkeys(patterns, "free_full_weight")
 
 
-def local_ranks() -> tuple[int, int]:
+def world_sizes() -> tuple[int, int]:
     """Return the number of processes that torchrun started on this machine, and the number on all machines."""
     local_world_size = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     world_size = int(os.environ.get("WORLD_SIZE", 1))
@@ -156,7 +156,7 @@ def is_sharded(tensors: Mapping[str, Tensor]) -> bool:
     return any(hasattr(tensor, "full_tensor") for tensor in tensors.values())
 
 
-def gathered(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def gather_on_first_rank(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Return the whole tensors on the first rank, and nothing on the others, which must call this too."""
     whole_tensors = {}
     for name, tensor in tensors.items():

@@ -42,9 +42,9 @@ class Format(NamedTuple):
     name: str
     suffixes: tuple[str, str]  # In a checkpoint, the names of the codes and of the scales end with these.
     scale_dtype: torch.dtype  # A uint8 scale is an exponent, as in MXFP4. A float32 one is the factor itself.
-    group: int  # This many columns share a scale. With 0, a whole row does.
+    group_size: int  # This many columns share a scale. With 0, a whole row does.
     nibble_values: Tensor | None  # These are the values of the 16 four-bit codes. With None, codes are signed bytes.
-    # It maps float32 weights `[rows, groups, group]` to codes of the same shape, and scales `[rows, groups]`.
+    # It maps float32 weights `[rows, groups, group_size]` to codes of the same shape, and scales `[rows, groups]`.
     encode: Callable[[Tensor], tuple[Tensor, Tensor]]
 
     @property
@@ -53,22 +53,22 @@ class Format(NamedTuple):
 
     def fits(self, columns: int) -> bool:
         """Tell whether a row of this length is a whole number of groups."""
-        return not self.group or columns % self.group == 0
+        return not self.group_size or columns % self.group_size == 0
 
     def check_fits(self, rows: int, columns: int) -> None:
         if not self.fits(columns):
             raise ValueError(
-                f"{self.name} needs a multiple of {self.group} columns, and a {rows} x {columns} matrix has not"
+                f"{self.name} needs a multiple of {self.group_size} columns, and a {rows} x {columns} matrix has not"
             )
 
     def stored_shapes(self, rows: int, columns: int) -> tuple[Shape, Shape]:
         """Return the shapes of a matrix's codes and of its scales, as a checkpoint has them."""
         self.check_fits(rows, columns)
         codes_shape = (rows, columns // self.codes_per_byte)
-        scales_shape = (rows, columns // self.group) if self.group else (rows,)
+        scales_shape = (rows, columns // self.group_size) if self.group_size else (rows,)
         return codes_shape, scales_shape
 
-    def tensors(self, rows: int, columns: int) -> TensorSpecs:
+    def tensor_specs(self, rows: int, columns: int) -> TensorSpecs:
         """Describe a matrix's codes and then its scales, under the suffixes of their names."""
         codes_suffix, scales_suffix = self.suffixes
         codes_shape, scales_shape = self.stored_shapes(rows, columns)
@@ -117,7 +117,7 @@ MXFP4 = Format(
     name="MXFP4",
     suffixes=("weight_packed", "weight_scale"),
     scale_dtype=torch.uint8,
-    group=32,
+    group_size=32,
     nibble_values=MXFP4_VALUES,
     encode=encode_mxfp4,
 )
@@ -134,7 +134,7 @@ MXFP4_DESCRIPTION = {
                 "type": "float",
                 "num_bits": 4,
                 "strategy": "group",
-                "group_size": MXFP4.group,
+                "group_size": MXFP4.group_size,
                 "symmetric": True,
                 "scale_dtype": "torch.uint8",
             },
@@ -160,7 +160,7 @@ INT8 = Format(
     name="int8",
     suffixes=PREPARED_SUFFIXES,
     scale_dtype=torch.float32,
-    group=0,
+    group_size=0,
     nibble_values=None,
     encode=functools.partial(encode_integers, max_value=127, zero_point=0),
 )
@@ -169,7 +169,7 @@ INT4 = Format(
     name="int4-g64",
     suffixes=PREPARED_SUFFIXES,
     scale_dtype=torch.float32,
-    group=64,
+    group_size=64,
     nibble_values=torch.arange(-8, 8, dtype=torch.float32, device="cpu"),
     encode=functools.partial(encode_integers, max_value=7, zero_point=8),
 )
@@ -199,7 +199,7 @@ class PackedMatrix(NamedTuple):
         if not weight.isfinite().all():
             raise ValueError(f"A matrix that holds NaN or infinity cannot be packed as {format.name}")
 
-        groups = weight.unflatten(1, (-1, format.group or columns))
+        groups = weight.unflatten(1, (-1, format.group_size or columns))
         codes, scales = format.encode(groups)
         codes = codes.to(torch.uint8).flatten(1)
         if format.codes_per_byte == 2:

@@ -17,9 +17,9 @@ from torch import Tensor
 from .headers import DTYPES, StoredTensor
 
 # A private mapping counts against the system's memory, so neighbours share one only up to this size.
-LARGEST_PRIVATE_MAP = 2 << 30
+MAX_PRIVATE_MAP_BYTES = 2 << 30
 # Each mapping holds a file descriptor, so anything smaller than this is copied.
-SMALLEST_PRIVATE_MAP = 1 << 20
+MIN_PRIVATE_MAP_BYTES = 1 << 20
 
 
 def truncation_error(path: str, end: int) -> OSError:
@@ -69,7 +69,7 @@ class Mappings:
             first = entries[names[0]]
             last = entries[names[-1]]
             view = self.open(names[0], first._replace(end=last.end), mmap.ACCESS_COPY)
-            is_small = len(view) < SMALLEST_PRIVATE_MAP
+            is_small = len(view) < MIN_PRIVATE_MAP_BYTES
             for name in names:
                 entry = entries[name]
                 dtype = DTYPES[entry.dtype]
@@ -117,8 +117,8 @@ def group_neighbours(entries: Mapping[str, StoredTensor]) -> Iterator[list[str]]
             entry = entries[name]
             first = entries[names[0]]
             last = entries[names[-1]]
-            is_apart = entry.path != last.path or entry.start - last.end > SMALLEST_PRIVATE_MAP
-            if is_apart or entry.end - first.start > LARGEST_PRIVATE_MAP:
+            is_apart = entry.path != last.path or entry.start - last.end > MIN_PRIVATE_MAP_BYTES
+            if is_apart or entry.end - first.start > MAX_PRIVATE_MAP_BYTES:
                 yield names
                 names = []
         names.append(name)

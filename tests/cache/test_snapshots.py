@@ -17,6 +17,7 @@ from kimi_k3.cache.fingerprint import identify
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.mostly_slow
 def test_any_history_of_branches_and_restores_equals_a_cold_run(model, seed):
     choices, ids = random.Random(seed), random_ids(1, 5, seed=seed)
     lines = [(ids, warm_cache(model, ids))]

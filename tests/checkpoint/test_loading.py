@@ -49,7 +49,7 @@ def test_every_loaded_tensor_has_the_files_bits(checkpoint, preset):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc/self/maps")
 def test_experts_are_mapped_read_only_and_the_trunk_privately(copied, monkeypatch):
-    monkeypatch.setattr(mappings, "SMALLEST_PRIVATE_MAP", 1000)
+    monkeypatch.setattr(mappings, "MIN_PRIVATE_MAP_BYTES", 1000)
     model, before = load(copied, "auto"), digests(copied)
 
     def mapping_of(name):
@@ -77,7 +77,7 @@ def test_each_class_loads_each_layout(checkpoint):
 
 @pytest.mark.parametrize("shift", [1, 2, 3])
 def test_any_order_and_alignment_of_tensors(checkpoint, tmp_path, shift, monkeypatch):
-    monkeypatch.setattr(mappings, "SMALLEST_PRIVATE_MAP", 1000)
+    monkeypatch.setattr(mappings, "MIN_PRIVATE_MAP_BYTES", 1000)
     text_only = {name: x for name, x in stored(checkpoint()).items() if name.startswith("language_model.")}
     write_shifted(tmp_path, checkpoint(), text_only, shift)
     ids = random_ids(1, 20)

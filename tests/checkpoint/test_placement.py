@@ -15,9 +15,9 @@ from helpers import (
     experts_on_disk,
     gradients,
     greedy,
-    least_budget,
     load,
     logits,
+    min_budget,
     random_ids,
     stored,
     write_shifted,
@@ -44,7 +44,7 @@ def small_reads():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(disk_matrix, "SLAB_BYTES", 20_000)
         patch.setattr(slots, "MAX_READ_BYTES", 8192)
-        patch.setattr(loading, "SMALLEST_PRIVATE_MAP", 30_000)
+        patch.setattr(loading, "MIN_PRIVATE_MAP_BYTES", 30_000)
         yield
 
 
@@ -94,12 +94,13 @@ def skew_routing(model, seed, strength):
 @pytest.mark.parametrize("layout", [*TINY_PRESETS, "shifted", "scattered", "prepared"])
 @settings(max_examples=4, deadline=None, derandomize=True, phases=[Phase.generate])
 @given(data=st.data())
+@pytest.mark.mostly_slow
 def test_any_budget_gives_the_resident_logits_and_gradients(layouts, layout, data):
     folder, draw = layouts(layout), data.draw
     backend, seed = draw(st.sampled_from(["cpu", "torch"])), draw(st.integers(0, 999))
     routing = seed, draw(st.sampled_from([0, 0.1, 10]))
     resident = skew_routing(load(folder, backend=backend), *routing)
-    report, least = resident.memory_report(), least_budget(folder)
+    report, least = resident.memory_report(), min_budget(folder)
     whole = report.trunk.in_memory + report.experts.in_memory + report.embeddings.in_memory
     limit = least + (whole - least - 1) * draw(st.integers(0, 20)) // 20
     model = skew_routing(load(folder, backend=backend, max_memory={"cpu": limit}), *routing)
@@ -118,11 +119,12 @@ def test_any_budget_gives_the_resident_logits_and_gradients(layouts, layout, dat
 
 @pytest.mark.parametrize("slots", [0, 1, 7, 24, 96])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.mostly_slow
 def test_the_cache_does_not_change_a_bit(checkpoint, slots, dtype, monkeypatch):
     monkeypatch.setattr(waves, "WAVE_VALUES", 20 * 64)
     model, resident = load(checkpoint(), dtype, device_map=experts_on_disk(*MOE_LAYERS)), load(checkpoint(), dtype)
     placement, ids = model.base_model.runtime.host_memory, random_ids(2, 20)
-    placement.plan.spare = slots * placement.expert_cache.slot_size
+    placement.plan.spare_bytes = slots * placement.expert_cache.slot_size
     mask = torch.ones_like(ids).triu(-1).index_fill(1, torch.tensor(3), 0)
     for _ in range(2):
         assert torch.equal(logits(model, ids, attention_mask=mask), logits(resident, ids, attention_mask=mask))
@@ -131,7 +133,7 @@ def test_the_cache_does_not_change_a_bit(checkpoint, slots, dtype, monkeypatch):
 
 
 def test_the_least_budget_has_one_slot_and_a_byte_less_is_refused(checkpoint):
-    least, ids = least_budget(checkpoint()), random_ids(1, 12)
+    least, ids = min_budget(checkpoint()), random_ids(1, 12)
     with pytest.raises(ValueError, match=f"{least:,} bytes") as refusal:
         load(checkpoint(), max_memory={"cpu": least - 1})
     load(checkpoint(), max_memory={"cpu": re.search(r"(\d+KB)", str(refusal.value))[1]})
@@ -204,7 +206,7 @@ def test_a_bad_request_is_named(checkpoint, options, words):
 @pytest.mark.parametrize("tokens", [1, 60])
 def test_only_chosen_experts_are_read_and_each_once(checkpoint, tokens):
     model = load(checkpoint(), device_map=experts_on_disk(*MOE_LAYERS))
-    model.base_model.runtime.host_memory.plan.spare, chosen = 0, []
+    model.base_model.runtime.host_memory.plan.spare_bytes, chosen = 0, []
     for layer in model.base_model.layers[1:]:
         layer.block_sparse_moe.gate.register_forward_hook(lambda _, x, out: chosen.append(len(out[2].unique())))
     greedy(model, random_ids(1, tokens), 1)
@@ -228,7 +230,7 @@ def test_the_report_follows_a_run(checkpoint):
 
 def test_the_trunk_is_read_once_and_ahead(checkpoint):
     model = load(checkpoint(), device_map={"": "disk"} | {"model.embed_tokens": "cpu"})
-    model.base_model.runtime.host_memory.plan.spare, loads, original = 0, [], slots.Slot.load
+    model.base_model.runtime.host_memory.plan.spare_bytes, loads, original = 0, [], slots.Slot.load
 
     def load_slot(slot, extents, reader):
         if not (found := original(slot, extents, reader)):
@@ -250,7 +252,7 @@ def test_the_trunk_is_read_once_and_ahead(checkpoint):
 def test_a_long_prompt_takes_the_caches_memory_and_then_goes_in_chunks(checkpoint, monkeypatch):
     monkeypatch.setattr(budget, "RUNTIME_BYTES", 0)
     places, lengths = experts_on_disk(*MOE_LAYERS), []
-    limit = least_budget(checkpoint(), device_map=places) + 1_500_000
+    limit = min_budget(checkpoint(), device_map=places) + 1_500_000
     model, resident = load(checkpoint(), device_map=places, max_memory={"cpu": limit}), load(checkpoint())
     shares = model.base_model.runtime.host_memory.expert_cache.quotas
     model.base_model.layers[0].register_forward_hook(lambda _, x, out: lengths.append((x[0].shape[1], shares.capacity)))
@@ -263,7 +265,7 @@ def test_a_long_prompt_takes_the_caches_memory_and_then_goes_in_chunks(checkpoin
 
 def test_a_prompts_records_are_not_cut_by_the_budget(checkpoint, monkeypatch):
     monkeypatch.setattr(budget, "RUNTIME_BYTES", 0)
-    model = load(checkpoint(), max_memory={"cpu": least_budget(checkpoint())})
+    model = load(checkpoint(), max_memory={"cpu": min_budget(checkpoint())})
     output = greedy(model, random_ids(1, 600), 1, output_hidden_states=True, return_dict_in_generate=True)
     assert output.hidden_states[0][0].shape[1] == 600
 
@@ -298,10 +300,11 @@ print(status("VmHWM") - before, model.memory_report(False).trunk.on_disk)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc/self/status")
+@pytest.mark.slow
 def test_peak_memory_stays_within_the_budget(checkpoint, monkeypatch):
     monkeypatch.setattr(disk_matrix, "SLAB_BYTES", 32 << 20)
     folder = checkpoint("dev")
-    least = least_budget(folder, dtype="auto")
+    least = min_budget(folder, dtype="auto")
     greedy(load(folder, "auto"), random_ids(1, 40), 2)  # compiling takes memory of its own, once
     for limit in least, least + 300_000_000:
         done = subprocess.run([sys.executable, "-c", PEAK, folder, str(limit)], capture_output=True, check=True)

@@ -50,7 +50,7 @@ def test_a_text_only_model_is_not_saved_as_transformers_own_type(checkpoint, tmp
 
 @pytest.mark.parametrize("limit", ["50GB", "100KB"])
 def test_saving_over_the_source_leaves_both_models_whole(copied, limit, monkeypatch):
-    monkeypatch.setattr(mappings, "SMALLEST_PRIVATE_MAP", 1000)
+    monkeypatch.setattr(mappings, "MIN_PRIVATE_MAP_BYTES", 1000)
     model, other, ids = load(copied, "auto"), load(copied, "auto"), random_ids(1, 7)
     untouched = logits(other, ids)
     model.base_model.norm.weight.data *= 2

@@ -66,6 +66,7 @@ def test_chat_with_its_kept_cache_equals_cold_turns(run):
     assert (code, out) == (0, "".join(reply["content"] + "\n" for reply in want))
 
 
+@pytest.mark.slow
 def test_a_reader_that_leaves_early_causes_no_traceback():
     command = [sys.executable, "-c", "import sys, kimi_k3.cli.main as cli; sys.exit(cli.main())", "generate", "Hello"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:

@@ -93,6 +93,7 @@ def as_checkpoint(tensors, source, folder):
     ("preset", "settings"),
     [*zip(TINY_PRESETS, [(8, 8, 8), (4, 8, 4), (8, 4, 8), (4, 8, 8)], strict=True), ("tiny", (4, 4, 4))],
 )
+@pytest.mark.mostly_slow
 def test_the_bytes_and_the_answers_are_those_of_the_specification(checkpoint, tmp_path, monkeypatch, preset, settings):
     monkeypatch.setattr(container, "SLAB_VALUES", 1000)
     monkeypatch.setattr(container, "COPY_BYTES", 1001)
@@ -169,7 +170,7 @@ def held_of(folder):
 @on_linux
 @pytest.mark.parametrize("how", ["close", "drop"])
 def test_mappings_and_handles_are_released_at_once(mixed, tmp_path, monkeypatch, how):
-    monkeypatch.setattr(mappings, "SMALLEST_PRIVATE_MAP", 1000)
+    monkeypatch.setattr(mappings, "MIN_PRIVATE_MAP_BYTES", 1000)
     folder = shutil.copytree(mixed, tmp_path / "own")
     gc.disable()
     try:
@@ -222,6 +223,7 @@ main.main()
 """
 
 
+@pytest.mark.slow
 def test_a_killed_run_leaves_whole_shards_and_resumes(checkpoint, mixed, tmp_path, capsys):
     command = [sys.executable, "-c", KILLED_IN_THE_THIRD_SHARD, "prepare", checkpoint(), tmp_path, "--bits", "4"]
     assert subprocess.run(command).returncode == -signal.SIGKILL

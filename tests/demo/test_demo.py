@@ -16,7 +16,7 @@ from kimi_k3.demo.chats import Chat, ChatWriter, CopyingWriter
 from kimi_k3.demo.evaluate import answer, text_loss
 from kimi_k3.demo.muon import orthogonalised
 from kimi_k3.network.router import Router
-from kimi_k3.training.balancing import balanced_bias, margins
+from kimi_k3.training.balancing import balanced_bias, cutoff_margins
 
 SENTENCES = [
     "The old man walked slowly down the road.",
@@ -192,11 +192,12 @@ def test_balancing_evens_out_a_skewed_router():
     logits = torch.randn(4000, 8, generator=torch.Generator().manual_seed(0)) + torch.linspace(-2, 2, 8)
     router = Router(KimiK3TextConfig.from_pretrained(MODEL, num_experts=8, num_experts_per_token=2))
     for _ in range(10):
-        router.e_score_correction_bias = balanced_bias(margins(router, logits), 2)
+        router.e_score_correction_bias = balanced_bias(cutoff_margins(router, logits), 2)
     loads = (logits.sigmoid() + router.e_score_correction_bias).topk(2).indices.flatten().bincount()
     assert loads.min() > 950 and loads.max() < 1050
 
 
+@pytest.mark.slow
 def test_the_script_trains_and_exports(books, monkeypatch):
     monkeypatch.setattr(vocabulary, "NUM_BPE_TOKENS", 512)
     monkeypatch.setattr(batches, "TEXT_ROWS", 2)

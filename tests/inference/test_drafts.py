@@ -12,6 +12,7 @@ from kimi_k3.demo import MODEL
 
 
 @pytest.mark.parametrize("seed", range(2))
+@pytest.mark.mostly_slow
 def test_random_drafts_and_crops_equal_one_pass(model, seed):
     choices, ids = random.Random(seed), random_ids(2, 1 + seed, seed=seed)
     cache = warm_cache(model, ids)
@@ -63,6 +64,7 @@ def assistants(checkpoint):
 
 @pytest.mark.parametrize("drafter", ["lookup", 0, 1, 2])
 @pytest.mark.parametrize("start", ["cold", "warm", "padded", "one token"])
+@pytest.mark.mostly_slow
 def test_drafted_greedy_equals_plain_greedy(model, assistants, drafter, start):
     ids = random_ids(1, 1) if start == "one token" else random_ids(1, 14) % 5
     options = {"attention_mask": (torch.arange(ids.shape[1])[None] >= 3 * (start == "padded")).long()}

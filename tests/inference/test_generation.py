@@ -29,6 +29,7 @@ def test_every_split_of_130_tokens_equals_one_pass(checkpoint, backend):
 
 @torch.no_grad()
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.mostly_slow
 def test_random_splits_of_a_padded_batch_equal_one_pass(model, seed):
     generator, ids = torch.Generator().manual_seed(seed), random_ids(3, 300, seed=seed)
     mask = torch.rand(ids.shape, generator=generator) > 0.3
@@ -44,6 +45,7 @@ def test_gradients_pass_through_a_cache_in_chunks_of_1_2_and_3(model):
 
 @pytest.mark.parametrize("keyword", ["cache", "past_key_values"])
 @pytest.mark.parametrize("kind", ["ours", "dynamic", "dynamic with config"])
+@pytest.mark.mostly_slow
 def test_a_cache_is_used_under_either_name(model, keyword, kind):
     ids = random_ids(1, 9)
     make = {"ours": KimiK3Cache, "dynamic": lambda config: DynamicCache(), "dynamic with config": DynamicCache}[kind]
@@ -73,6 +75,7 @@ def test_the_cache_holds_only_latents_and_a_fixed_state(model):
     ],
     ids=str,
 )
+@pytest.mark.mostly_slow
 def test_with_a_cache_equals_without(model, options):
     ids, mask = random_ids(2, 10), torch.arange(10) >= torch.tensor([[0], [4]])
 
@@ -99,6 +102,7 @@ def test_a_padded_two_turn_batch_equals_each_row_alone(model):
 
 @pytest.mark.parametrize("chunk", [None, 4])
 @pytest.mark.parametrize("given", ["all ids", "new ids", "embeddings"])
+@pytest.mark.mostly_slow
 def test_continuing_from_a_cache_does_not_feed_the_prompt_again(model, chunk, given):
     ids = random_ids(1, 20)
     cache = warm_cache(model, ids[:, :9])

@@ -48,6 +48,7 @@ def replays(monkeypatch):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("preset", TINY_PRESETS)
+@pytest.mark.mostly_slow
 def test_as_the_cache_grows_moves_and_changes_its_rows(checkpoint, replays, monkeypatch, preset, dtype):
     monkeypatch.setattr(cache_layers.LatentLayer, "min_growth", 3)
     model, choices = load(checkpoint(preset), dtype, backend="cpu"), random.Random(preset)
@@ -99,6 +100,7 @@ def test_a_change_to_the_model_counts_from_the_next_step(checkpoint, replays, ch
 
 @pytest.mark.parametrize("trained", ["q_proj", "k_proj", "q_conv1d", "f_b_proj"])
 @pytest.mark.parametrize("later", [1, 3])
+@pytest.mark.mostly_slow
 def test_later_steps_leave_a_pending_gradient_alone(checkpoint, trained, later):
     model, ids, found = load(checkpoint(), backend="cpu").requires_grad_(False), random_ids(1, 5), []
     weight = model.base_model.layers[0].self_attn.get_submodule(trained).weight.requires_grad_()

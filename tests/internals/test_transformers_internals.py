@@ -53,6 +53,13 @@ def test_transformers_still_reads_the_attributes_that_we_set(name, file):
     assert name in (Path(transformers.__file__).parent / file).read_text()
 
 
+def test_an_optional_file_may_be_missing(tmp_path):
+    (tmp_path / "there.json").touch()
+    assert internals.find_optional_file(tmp_path, "there.json") and not internals.find_optional_file(
+        tmp_path, "no.json"
+    )
+
+
 def test_a_skipped_parameter_is_not_initialised():
     parameter = torch.nn.Parameter(torch.ones(2))
     internals.skip_initialization(parameter)

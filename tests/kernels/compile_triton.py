@@ -40,7 +40,7 @@ def compile_only(kernel, grid, *arguments, **options):
 
 
 def packed(format, rows, columns):
-    specs = format.tensors(rows, columns).values()
+    specs = format.tensor_specs(rows, columns).values()
     return PackedMatrix(
         format, *(torch.empty(shape, dtype=dtype).view(rows, -1).view(torch.uint8) for dtype, shape in specs)
     )

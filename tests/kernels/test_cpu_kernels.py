@@ -50,7 +50,7 @@ def random_matrix(form, rows, columns):
     if form in DTYPES:
         weight = torch.randn(rows, columns).to(form)
         return weight, weight.float()
-    (_, codes), (_, scales) = form.tensors(rows, columns + -columns % (form.group or 1)).values()
+    (_, codes), (_, scales) = form.tensor_specs(rows, columns + -columns % (form.group_size or 1)).values()
     scales = torch.randint(118, 124, scales).byte() if form is MXFP4 else torch.rand(scales)
     matrix = PackedMatrix(form, torch.randint(256, codes).byte(), scales.view(rows, -1).view(torch.uint8))
     return matrix, matrix.decode()
@@ -315,11 +315,13 @@ v.Emitter.x86 = x86
 """
 
 
+@pytest.mark.slow
 def test_four_lanes_and_no_x86_intrinsic_as_on_arm(tmp_path):
     run_for_target("generic", "", "assert v.LANES == 4; sys.exit(pytest.main())", tmp_path, *VECTOR_TESTS)
 
 
 @needs_avx2
+@pytest.mark.slow
 def test_the_other_x86_width(tmp_path):
     """Without AVX-512, its 16-lane code runs with each register split in two: the last feature undoes the first."""
     if vectors.LANES == 16:
@@ -331,6 +333,7 @@ def test_the_other_x86_width(tmp_path):
 
 @needs_avx2
 @pytest.mark.skipif(vectors.HAS_BF16_PAIRS, reason="the other tests run this code")
+@pytest.mark.slow
 def test_the_products_compile_for_avx512_with_bf16(tmp_path):
     script = """
 import re

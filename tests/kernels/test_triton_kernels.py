@@ -63,7 +63,7 @@ def bank(experts, rows, columns):
 @each_format
 @pytest.mark.parametrize(("tokens", "rows", "groups"), [(1, 1, 1), (5, 67, 9), (131, 33, 3)])
 def test_dense_products(dtype, format, tokens, rows, groups):
-    weight = PackedMatrix.quantize(torch.randn(rows, columns := groups * (format.group or 36)), format)
+    weight = PackedMatrix.quantize(torch.randn(rows, columns := groups * (format.group_size or 36)), format)
     check("linear", torch.randn(1, tokens, columns).to(dtype), weight)
     check("transposed_linear", torch.randn(tokens, rows).to(dtype), weight)
 
@@ -76,6 +76,7 @@ def test_the_routers_product():
 @pytest.mark.parametrize(
     "counts", [[0, 1, 0, 0, 1], [15, 0, 3, 17, 1], [0, 130, 0, 1, 64], [129, 0, 0, 0, 512]], ids=str
 )
+@pytest.mark.mostly_slow
 def test_grouped_products_with_empty_experts_in_any_slots(dtype, counts):
     ids = torch.randperm(5).repeat_interleave(torch.tensor(counts))
     gates, ups, x, sources = bank(5, 70, 96), bank(5, 70, 96), torch.randn(7, 96).to(dtype), torch.randint(7, ids.shape)
@@ -154,6 +155,7 @@ def test_a_kda_step(dtype, dim, taps, bound):
 
 @each_dtype
 @pytest.mark.parametrize(("heads", "rank", "rest", "last"), [(3, 40, 8, 0), (17, 64, 0, 90), (2, 512, 64, 1100)])
+@pytest.mark.mostly_slow
 def test_attention_over_latents(dtype, heads, rank, rest, last):
     query, latents = torch.randn(2, 1, heads, rank + rest).to(dtype), torch.randn(2, last + 40, rank + rest).to(dtype)
     latents[:, last + 1 :] = torch.nan
@@ -210,6 +212,7 @@ def test_a_changed_library_gives_a_warning_and_the_built_in_path(unchecked, monk
 
 @pytest.mark.skipif(CARD.type == "cuda", reason="the other tests compile for the card")
 @pytest.mark.parametrize("target", [80, 90, 100])
+@pytest.mark.slow
 def test_every_kernel_compiles_at_the_real_sizes(target):
     settings = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
     command = [sys.executable, ROOT / "tests" / "kernels" / "compile_triton.py", str(target)]

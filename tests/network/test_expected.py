@@ -93,6 +93,7 @@ def test_sizes_that_are_no_multiple_of_the_vector_width(checkpoint, changes):
     assert torch.equal(greedy(fast, ids), greedy(plain, ids, use_cache=False))
 
 
+@pytest.mark.slow
 def test_a_checkpoint_on_the_real_040b_header_and_config(reference, tmp_path):
     header = json.loads((reference / "header-0.40B-MXFP4.json").read_text())
     (tmp_path / "config.json").write_bytes((reference / "config-0.40B.json").read_bytes())

@@ -51,6 +51,7 @@ def test_padding_adds_nothing_to_the_gradients(model):
 
 
 @pytest.mark.parametrize("marks", ["positions", "boundaries", "positions and padding"])
+@pytest.mark.mostly_slow
 def test_packed_sequences_equal_separate_runs(model, marks):
     ids = random_ids(1, sum(PACKED_LENGTHS))
     options = {"position_ids": torch.cat([torch.arange(length) for length in PACKED_LENGTHS])[None]}

@@ -25,6 +25,7 @@ def test_features_and_logits_match_the_released_code(model):
 @pytest.mark.parametrize(
     "options", [{}, {"prefill_chunk_size": 5}, {"num_beams": 2}, {"prompt_lookup_num_tokens": 3}], ids=str
 )
+@pytest.mark.mostly_slow
 def test_with_a_cache_equals_without_and_each_image_is_encoded_once(model, options):
     patches, search = [], {"num_beams": options.get("num_beams", 1)}
     with model.vision_tower.register_forward_hook(lambda _, inputs, __: patches.append(len(inputs[0]))):

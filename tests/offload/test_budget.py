@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kimi_k3.offload import free_memory
-from kimi_k3.offload.budget import MovableWeights, WeightKind, least_budget, plan_memory
+from kimi_k3.offload.budget import MovableWeights, WeightKind, min_budget, plan_memory
 from kimi_k3.offload.disk_policy import LayerQuotas
 
 PLACES = st.sampled_from([None, None, None, "cpu", "disk"])
@@ -29,30 +29,30 @@ def models(draw, places):
 
 
 def kept_bytes(plan, parts):
-    slabs = sum(plan.kept_slabs.get(part.name, 0) * part.slot for part in parts)
+    slabs = sum(plan.kept_slabs.get(part.name, 0) * part.slot_size for part in parts)
     return slabs + sum(part.nbytes for part in parts if part not in plan.on_disk)
 
 
 @settings(max_examples=300, deadline=None, derandomize=True)
 @given(models(PLACES), st.integers(0, 30000), st.sampled_from([0, 500]))
 def test_a_plan_adds_up_and_follows_the_map(parts, extra, work_room):
-    budget = least_budget(parts, 77) + extra
+    budget = min_budget(parts, 77) + extra
     plan = plan_memory(parts, 77, budget, work_room)
     buffers = sum(count * size for count, size in plan.rings.values())
-    assert plan.spare >= 0 and 77 + kept_bytes(plan, parts) + buffers + plan.spare == budget
+    assert plan.spare_bytes >= 0 and 77 + kept_bytes(plan, parts) + buffers + plan.spare_bytes == budget
     assert all((part in plan.on_disk) == (part.place == "disk") for part in parts if part.place)
-    assert all(part.slot <= plan.rings[part.kind][1] for part in plan.on_disk if part.slot)
+    assert all(part.slot_size <= plan.rings[part.kind][1] for part in plan.on_disk if part.slot_size)
     assert not any(plan.kept_slabs.get(part.name) for part in parts if part.place)
 
 
 @settings(max_examples=300, deadline=None, derandomize=True)
 @given(models(st.none()), st.integers(0, 30000), st.integers(1, 3000))
 def test_the_trunk_comes_first_and_more_memory_keeps_more(parts, extra, more):
-    budget, trunk = least_budget(parts, 0, 4) + extra, [part for part in parts if part.kind == WeightKind.TRUNK]
+    budget, trunk = min_budget(parts, 0, 4) + extra, [part for part in parts if part.kind == WeightKind.TRUNK]
     smaller, larger = plan_memory(parts, 0, budget), plan_memory(parts, 0, budget + more)
     assert kept_bytes(larger, trunk) >= kept_bytes(smaller, trunk)
     assert set(larger.on_disk) & set(trunk) <= set(smaller.on_disk)
-    assert smaller.spare < 105 or not set(trunk) & set(smaller.on_disk)
+    assert smaller.spare_bytes < 105 or not set(trunk) & set(smaller.on_disk)
     assert bool(smaller.on_disk) == (sum(part.nbytes for part in parts) > budget)
 
 

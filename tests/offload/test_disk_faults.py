@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from helpers import experts_on_disk, least_budget, load, logits, open_files, random_ids
+from helpers import experts_on_disk, load, logits, min_budget, open_files, random_ids
 
 from kimi_k3.offload import direct_reads
 from kimi_k3.offload import disk_slots as slots
@@ -40,12 +40,13 @@ def want(checkpoint):
 @pytest.fixture(params=["one slot", "experts", "everything"])
 def streamed(request, copied):
     if request.param == "one slot":
-        return load(copied, max_memory={"cpu": least_budget(copied)})
+        return load(copied, max_memory={"cpu": min_budget(copied)})
     return load(copied, device_map="disk" if request.param == "everything" else experts_on_disk(*range(1, 9)))
 
 
 @pytest.mark.parametrize("failing", [0, 7, 40])
 @pytest.mark.parametrize("fault", ["error", "end of file"])
+@pytest.mark.mostly_slow
 def test_a_failed_read_names_the_file(streamed, copied, want, monkeypatch, failing, fault):
     calls, preadv = itertools.count(), os.preadv
 
@@ -81,7 +82,7 @@ def test_partial_reads_and_file_systems_without_direct_reads(copied, want, monke
 @pytest.mark.parametrize("place", ["cpu", "disk"])
 @pytest.mark.parametrize("preset", ["tiny", "tiny-float"])
 def test_a_shard_that_has_shrunk(checkpoint, tmp_path, monkeypatch, place, preset):
-    monkeypatch.setattr(mappings, "SMALLEST_PRIVATE_MAP", 1000)
+    monkeypatch.setattr(mappings, "MIN_PRIVATE_MAP_BYTES", 1000)
     for path in checkpoint(preset).iterdir():
         (tmp_path / path.name).write_bytes(path.read_bytes())
     model, shard = load(tmp_path, device_map=place), next(tmp_path.glob("model-00002-*"))

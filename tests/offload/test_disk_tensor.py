@@ -24,7 +24,9 @@ def pair(checkpoint):
 
 
 def held(model):
-    return [name for name, x in model.named_parameters() if isinstance(x, DiskTensor) and x.matrix.changed is not None]
+    return [
+        name for name, x in model.named_parameters() if isinstance(x, DiskTensor) and x.matrix.materialized is not None
+    ]
 
 
 @pytest.mark.parametrize(
@@ -63,6 +65,7 @@ def test_reading_keeps_it_on_disk(pair, read):
     ],
 )
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.mostly_slow
 def test_no_write_is_lost(checkpoint, write, dtype):
     folder, name = checkpoint("tiny-float"), NAME
     before, models = digests(folder), [load(folder, dtype, device_map=place) for place in ("disk", "cpu")]

@@ -68,6 +68,7 @@ def plain(checkpoint):
     return load(checkpoint(**SMALL), backend="torch")
 
 
+@pytest.mark.slow
 def test_tiny_matches_the_released_code(checkpoint):
     model, want = on_card(checkpoint()), load_file(DATA / "tiny.safetensors")
     ids, steps = want["input_ids"].to(CARD), 32 if CARD.type == "cuda" else 3
@@ -77,6 +78,7 @@ def test_tiny_matches_the_released_code(checkpoint):
     assert "96 of 96 experts" in str(model.memory_report())
 
 
+@pytest.mark.slow
 def test_a_prepared_trunk_with_padding(checkpoint, tmp_path):
     assert main(["prepare", str(checkpoint(**SMALL)), str(tmp_path), "--mla-bits=4"]) == 0
     ids, mask = random_ids(2, 7), torch.tensor([[1] * 7, [0, 0, 1, 1, 1, 0, 1]])
@@ -106,6 +108,7 @@ def test_any_share_of_the_experts_gives_the_same_logits(quick, checkpoint, plain
 
 
 @pytest.mark.parametrize("slots", [12, 2])
+@pytest.mark.slow
 def test_gradients_with_adapters_on_the_experts(checkpoint, slots):
     peft = pytest.importorskip("peft")
 
@@ -171,6 +174,7 @@ class HostReads(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("is_padded", [False, True])
+@pytest.mark.slow
 def test_a_resident_step_never_waits_for_the_card(checkpoint, is_padded):
     model, ids = on_card(checkpoint(**SMALL)), random_ids(1, 8).to(CARD)
     mask = (torch.arange(8, device=CARD) >= 2)[None]
@@ -187,6 +191,7 @@ def test_a_resident_step_never_waits_for_the_card(checkpoint, is_padded):
     assert reads is None or reads.seen == []
 
 
+@pytest.mark.slow
 def test_a_resident_step_traces_as_one_graph(checkpoint, plain):
     model, ids, graphs = on_card(checkpoint(**SMALL)), random_ids(1, 9), []
     cache = warm_cache(model, ids[:, :5].to(CARD))

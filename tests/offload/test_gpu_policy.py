@@ -5,9 +5,12 @@ from collections import Counter
 
 import pytest
 
-from kimi_k3.offload.gpu_policy import ExpertTimings, SlotPlanner, share_slots, spread
+from kimi_k3.offload.gpu_policy import ExpertTimings, SlotPlanner, assign_gpus, share_slots
 
-SLOW_LINK, FAST_LINK = ExpertTimings(copy=3.0, read=1.0, row=0.1), ExpertTimings(copy=0.5, read=1.0, row=0.1)
+SLOW_LINK, FAST_LINK = (
+    ExpertTimings(copy=3.0, one_row=1.0, per_row=0.1),
+    ExpertTimings(copy=0.5, one_row=1.0, per_row=0.1),
+)
 
 
 def run(planner, rows, speeds, tokens=1):
@@ -49,7 +52,7 @@ def test_even_routing_costs_little_more_than_a_fixed_set():
     choices, planner, seconds = random.Random(0), SlotPlanner(64, 16), []
     for _ in range(400):
         errands = run(planner, dict.fromkeys(choices.sample(range(64), 16), 1), SLOW_LINK)
-        seconds.append(len(errands.admitted) * SLOW_LINK.copy + len(errands.computed) * SLOW_LINK.read)
+        seconds.append(len(errands.admitted) * SLOW_LINK.copy + len(errands.computed) * SLOW_LINK.one_row)
     assert sum(seconds[100:]) / 300 < 1.1 * 12
 
 
@@ -59,6 +62,6 @@ def test_sharing_slots():
 
 
 def test_spreading():
-    assert spread([10] * 4, 50, [100, 100]) == [0] * 4
-    assert spread([10] * 6, 1000, [200, 100]) == [0, 0, 0, 0, 1, 1]
-    assert spread([10] * 6, 1000, [25, -5, 15]) == [0, 0, 2, None, None, None]
+    assert assign_gpus([10] * 4, 50, [100, 100]) == [0] * 4
+    assert assign_gpus([10] * 6, 1000, [200, 100]) == [0, 0, 0, 0, 1, 1]
+    assert assign_gpus([10] * 6, 1000, [25, -5, 15]) == [0, 0, 2, None, None, None]

@@ -310,6 +310,7 @@ def test_images_come_only_as_data(sighted, tmp_path):
                 ask(url)
 
 
+@pytest.mark.slow
 def test_the_command_ends_cleanly_on_sigterm(capsys):
     assert main(["serve", "--host", "0.0.0.0"]) == 1 and "--api-key" in capsys.readouterr().err
     code = "import sys; from kimi_k3.cli.main import main; sys.exit(main(['serve', '--port', '0']))"

@@ -11,7 +11,7 @@ from transformers.distributed import DistributedConfig
 
 from kimi_k3.training import loss
 
-packed, floats, prepared, out = map(Path, sys.argv[1:])
+packed, floats, prepared, out = map(Path, sys.argv[2:])
 dist.init_process_group("gloo")
 rank = dist.get_rank()
 loss.LOGITS_AT_A_TIME = 8 * 384  # so that one rank's loss is chunked, and the other's is not
@@ -55,15 +55,17 @@ def check(name, folder, layout, lora=None, **options):
         print("passed", name, flush=True)
 
 
-check("fsdp", packed, {"fsdp_size": 2})
-check("fsdp-floats", floats, {"fsdp_size": 2})
-check("tp", packed, {"tp_size": 2})
-check("tp-floats", floats, {"tp_size": 2})
-check("tp-prepared", prepared, {"tp_size": 2})
-check("ep-fsdp", packed, {"fsdp_size": 2, "ep_size": 2}, device_map="disk")
-check("ep-tp", packed, {"tp_size": 2, "ep_size": 2})
-check("ep-tp-lora", packed, {"tp_size": 2, "ep_size": 2}, lora=["w1", "layer_w2"])
-narrow = load(packed, "auto", distributed_config=DistributedConfig(fsdp_size=2))
-loss_of(narrow, BATCHES[rank]).backward()
-assert torch.equal(logits(narrow, BATCHES[0]), logits(load(packed, "auto"), BATCHES[0]))
+if sys.argv[1] == "combined":
+    check("ep-fsdp", packed, {"fsdp_size": 2, "ep_size": 2}, device_map="disk")
+    check("ep-tp", packed, {"tp_size": 2, "ep_size": 2})
+else:
+    check("fsdp", packed, {"fsdp_size": 2})
+    check("fsdp-floats", floats, {"fsdp_size": 2})
+    check("tp", packed, {"tp_size": 2})
+    check("tp-floats", floats, {"tp_size": 2})
+    check("tp-prepared", prepared, {"tp_size": 2})
+    check("ep-tp-lora", packed, {"tp_size": 2, "ep_size": 2}, lora=["w1", "layer_w2"])
+    narrow = load(packed, "auto", distributed_config=DistributedConfig(fsdp_size=2))
+    loss_of(narrow, BATCHES[rank]).backward()
+    assert torch.equal(logits(narrow, BATCHES[0]), logits(load(packed, "auto"), BATCHES[0]))
 dist.destroy_process_group()

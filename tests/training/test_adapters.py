@@ -45,6 +45,7 @@ def prepared(checkpoint, tmp_path_factory):
 
 
 @pytest.mark.parametrize("place", ["cpu", "disk"])
+@pytest.mark.mostly_slow
 def test_lora_on_each_packed_expert_is_pefts_own_on_float_experts(checkpoint, decoded, backend, place):
     ours, pefts = adapted(load(checkpoint(), backend=backend, device_map=place), EACH), adapted(load(decoded), EACH)
 

@@ -2,16 +2,18 @@
 
 import os
 
+import pytest
 from helpers import ROOT, torchrun
 
 from kimi_k3.cli.main import main
 
 
-def test_each_mode_gives_one_processs_logits_gradients_and_checkpoint(checkpoint, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("modes", "count"), [("combined", 2), pytest.param("others", 6, marks=pytest.mark.slow)])
+def test_each_mode_gives_one_processs_logits_gradients_and_checkpoint(checkpoint, tmp_path, monkeypatch, modes, count):
     monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"), prepend=os.pathsep)  # The ranks import `helpers`.
     packed, prepared = checkpoint(num_hidden_layers=5), tmp_path / "prepared"
     assert main(["prepare", str(packed), str(prepared)]) == 0
     output = torchrun(
-        ROOT / "tests" / "training" / "parallel_ranks.py", packed, checkpoint("tiny-float"), prepared, tmp_path
+        ROOT / "tests" / "training" / "parallel_ranks.py", modes, packed, checkpoint("tiny-float"), prepared, tmp_path
     )
-    assert output.count("passed") == 8
+    assert output.count("passed") == count

@@ -75,6 +75,7 @@ def test_mixed_precision_keeps_the_experts_kernels(checkpoint, monkeypatch, plac
 
 
 @pytest.mark.parametrize("kind", ["full", "lora", "experts on disk"])
+@pytest.mark.mostly_slow
 def test_a_resumed_run_ends_with_the_same_weights(checkpoint, tmp_path, kind):
     def run(resume):
         torch.manual_seed(0)
@@ -126,6 +127,7 @@ def own_loss(model):
     ],
     ids=["padded", "accumulated", "packed", "through forward"],
 )
+@pytest.mark.mostly_slow
 def test_trls_step_is_that_of_the_models_own_loss(tmp_path, options, monkeypatch):
     model, options = load(MODEL), dict(options)
     want = own_loss(model)

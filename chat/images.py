@@ -40,7 +40,7 @@ CHESSBOARD_LIGHT = 255
 CHESSBOARD_DARK = 180
 
 
-class Picture:
+class LazyImage:
     """An image that has been opened but not decoded, so that its size can be checked first.
 
     The source is a Pillow image, a uint8 array or tensor, bytes, an open file, a path or a URL. Whatever is wrong with
@@ -213,7 +213,7 @@ class ImageProcessor:
         return math.ceil(width / self.token_side) * math.ceil(height / self.token_side)
 
     def to_patches(self, image: "Image.Image") -> Tensor:
-        """Turn a result of `Picture.decode` into `[rows, columns, 3, patch_size, patch_size]`, from -1 to 1."""
+        """Turn a result of `LazyImage.decode` into `[rows, columns, 3, patch_size, patch_size]`, from -1 to 1."""
         image = image.resize(self.scaled_size(*image.size), Image.Resampling.BICUBIC)
         if image.mode == "RGBA":
             image = _blend_onto_chessboard(image)
