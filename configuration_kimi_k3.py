@@ -3,11 +3,16 @@
 transformers saves this file by itself, so it must have no relative imports.
 """
 
+import contextlib
 import json
 import math
+import os
+import re
 from collections import Counter
+from pathlib import Path
 from typing import Any
 
+from huggingface_hub import snapshot_download, try_to_load_from_cache
 from transformers import GenerationConfig, PreTrainedConfig
 
 # These are transformers' names for the two kinds of attention layer, as `layer_types` lists them.
@@ -181,12 +186,15 @@ class KimiK3TextConfig(PreTrainedConfig):
         self.check()
 
     @classmethod
-    def get_config_dict(cls, *args: Any, **kwargs: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    def get_config_dict(
+        cls, pretrained_model_name_or_path: str | os.PathLike[str], **kwargs: Any
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
         """Read the text model's keys, from a text-only or a whole checkpoint.
 
         A whole checkpoint's other keys, such as `vision_config`, are kept under `outer_config`.
         """
-        config_dict, unused_kwargs = super().get_config_dict(*args, **kwargs)
+        _download_code_together(pretrained_model_name_or_path, kwargs)
+        config_dict, unused_kwargs = super().get_config_dict(pretrained_model_name_or_path, **kwargs)
         if "text_config" in config_dict:
             outer_config = config_dict
             config_dict = dict(outer_config.pop("text_config"))
@@ -313,9 +321,12 @@ class KimiK3Config(PreTrainedConfig):
         _refuse_unimplemented_variants(self)
 
     @classmethod
-    def get_config_dict(cls, *args: Any, **kwargs: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    def get_config_dict(
+        cls, pretrained_model_name_or_path: str | os.PathLike[str], **kwargs: Any
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
         """Read the whole model's keys, from a whole or a text-only checkpoint."""
-        config_dict, unused_kwargs = super().get_config_dict(*args, **kwargs)
+        _download_code_together(pretrained_model_name_or_path, kwargs)
+        config_dict, unused_kwargs = super().get_config_dict(pretrained_model_name_or_path, **kwargs)
         if config_dict.get("model_type") in (NESTED_TEXT_TYPE, KimiK3TextConfig.model_type):
             text_config = config_dict
             config_dict = dict(text_config.pop("outer_config", {}))
@@ -403,3 +414,20 @@ def _refuse_unimplemented_variants(config: PreTrainedConfig) -> None:
         not getattr(config, "num_nextn_predict_layers", 0),
         "num_nextn_predict_layers is above 0, and multi-token prediction layers are not implemented",
     )
+
+
+def _download_code_together(repo_id: str | os.PathLike[str], hub_options: dict[str, Any]) -> None:
+    """If this file came from the Hub, download the rest of the code now, in parallel. The config is loaded first.
+
+    transformers would fetch a hundred files one after another, with a warning for each. It still warns once for each
+    entry point, and lists the files there.
+    """
+    commit = Path(__file__).parent.name  # transformers keeps a Hub repository's code in a folder of that name.
+    if not re.fullmatch("[0-9a-f]{40}", commit) or os.path.isdir(repo_id) or hub_options.get("local_files_only"):
+        return
+    cache_dir = hub_options.get("cache_dir")
+    # Whatever fails here, transformers tries again and reports.
+    with contextlib.suppress(Exception):
+        if try_to_load_from_cache(str(repo_id), "modeling_kimi_k3.py", cache_dir, revision=commit) is None:
+            token = hub_options.get("token")
+            snapshot_download(str(repo_id), revision=commit, allow_patterns="*.py", cache_dir=cache_dir, token=token)

@@ -77,7 +77,7 @@ class KimiK3Model(KimiK3PreTrainedModel):
             hidden_states = images.embed(input_ids)
         else:
             hidden_states = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
-            hidden_states = with_idle_tower(self, hidden_states)
+            hidden_states = with_idle_tower(self, hidden_states)  # This matters only in distributed training.
 
         cache = past_key_values if cache is None else cache
         cu_seq_lens = kwargs.get("cu_seq_lens_q")
@@ -121,7 +121,7 @@ class KimiK3Model(KimiK3PreTrainedModel):
             hidden_states, attention_weights, router_logits = layer(
                 layer_input, *residual_blocks, context=layer_context, num_kept=num_kept if layer is last_layer else 0
             )
-            if layer.opens_block:
+            if layer.opens_block:  # The layer has added this block only to its own list.
                 residual_blocks.append(layer_input)
             if collector is not None:
                 collector.add(hidden_states=layer_input, attentions=attention_weights, router_logits=router_logits)

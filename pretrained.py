@@ -27,7 +27,7 @@ from .network.initialization import initialize
 from .network.linear import PackedLinear, bind_ops
 from .network.moe import LatentMoE
 from .ops.dispatch import choose_ops
-from .remote_code import without_transformers_copy
+from .publisher import without_transformers_copy
 from .training.merging import merge_adapters
 from .training.parallel import DeferredSharding
 from .training.peft_checks import DEFAULT_LORA_TARGETS, check_modules_to_save, check_target_parameters, guard_merging

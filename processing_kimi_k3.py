@@ -16,11 +16,10 @@ from torch import Tensor
 from transformers import BatchFeature, ProcessorMixin
 
 from .chat.chat_format import IMAGE_PLACEHOLDER, image_parts
-from .chat.images import DEFAULT_SETTINGS, ImageProcessor, LazyImage
+from .chat.images import DEFAULT_SETTINGS, MERGE_SIZE, ImageProcessor, LazyImage
 from .chat.messages import Conversations, Message, as_batch
-from .configuration_kimi_k3 import MERGE_SIZE
 from .internals.transformers import find_optional_file
-from .remote_code import PROCESSOR_FILE
+from .publisher import PROCESSOR_FILE
 from .tokenization_kimi import TikTokenTokenizer
 
 MEDIA_PAD = "<|media_pad|>"

@@ -26,7 +26,7 @@ from .chat.vocabulary import (
     token_string_to_bytes,
     write_ranks,
 )
-from .remote_code import TOKENIZATION, TOKENIZER_MAP, publish, without_transformers_copy
+from .publisher import TOKENIZATION, TOKENIZER_MAP, publish_beside_model, without_transformers_copy
 
 # This is a text, its ids in a list, an array or a tensor, or a batch of either.
 TextsOrIds = str | Iterable[Any]
@@ -228,7 +228,7 @@ class TikTokenTokenizer(PreTrainedTokenizer):
 
         The stub template is not saved, since other programs would try to render it.
         """
-        publish(Path(save_directory), TOKENIZATION)
+        publish_beside_model(Path(save_directory), TOKENIZATION)
         config = {key: value for key, value in tokenizer_config.items() if key != "chat_template"}
         if not isinstance(config.get("auto_map"), dict):
             config["auto_map"] = {}

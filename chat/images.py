@@ -16,13 +16,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..configuration_kimi_k3 import MERGE_SIZE
-from ..remote_code import write_processor
+from ..publisher import write_processor
 
 try:
     from PIL import ExifTags, Image, ImageOps
 except ImportError:
     Image = None  # type: ignore[assignment]
+
+# A square of patches with this side becomes one token. The config's file has the same number, but is not imported,
+# because saving a processor would then replace that file beside a model of another version.
+MERGE_SIZE = 2
 
 # These are the released values of the settings that `ImageProcessor` describes.
 DEFAULT_SETTINGS: dict[str, Any] = {"in_patch_limit": 65536, "patch_limit_on_one_side": 512, "patch_size": 14}

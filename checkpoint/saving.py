@@ -17,7 +17,7 @@ from transformers.utils import logging
 
 from ..network.moe import LatentMoE
 from ..offload.disk_tensor import DiskTensor
-from ..remote_code import auto_map
+from ..publisher import auto_map
 from ..training.parallel import gather_on_first_rank, is_sharded
 from ..weights.headers import DTYPE_NAMES, CheckpointError, StoredTensor, read_index
 from ..weights.virtual_tensor import in_memory

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..chat.vocabulary import VOCAB_FILE
-from ..remote_code import PROCESSOR_FILE, TOKENIZER_MAP, auto_map, write_processor
+from ..publisher import PROCESSOR_FILE, TOKENIZER_MAP, auto_map, write_processor
 from ..tokenization_kimi import TikTokenTokenizer
 from .source import read_json
 

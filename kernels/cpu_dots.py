@@ -33,7 +33,7 @@ NUM_STREAMS = {1: 4, 2: 4, 3: 3, 4: 2} if NUM_REGISTERS == 16 else {1: 2, 2: 4, 
 MAX_DOT_TOKENS = max(NUM_STREAMS)
 MAX_DOT_ROWS = 1536  # The sums of this many rows are held at a time.
 
-# Prefetches run so far ahead. The distance for the codes is shared among the streams.
+# Prefetches run this far ahead. The distance for the codes is shared among the streams.
 CODE_PREFETCH_BYTES = 4096
 SCALE_PREFETCH_BYTES = 128
 # Weights that are read once need not displace the interpreter from the caches. Only AMD streams as fast that way.

@@ -44,6 +44,9 @@ class KimiDeltaAttention(OpsModule):
     """Each head keeps a matrix `S[key, value]`, whatever the sequence's length. For each token:
 
     `S = diag(decay) S`, then `S += beta k (v - Sᵀk)ᵀ`, and the output is `Sᵀq`.
+
+    q, k and v are short convolutions of projections, with q and k normalized. `delta_gates` gives `decay` and `beta`.
+    The output is normalized and gated before `o_proj`.
     """
 
     def __init__(self, config: KimiK3TextConfig) -> None:
@@ -57,7 +60,7 @@ class KimiDeltaAttention(OpsModule):
         self.use_full_rank_gate = bool(options.get("use_full_rank_gate"))
         channels = self.num_heads * self.head_dim
 
-        # Weights on disk are read ahead in this order, so it must be the order in which `forward` uses them.
+        # Projections on disk are read ahead in this order, so it must be the order in which `forward` uses them.
         self.q_proj = projection(hidden_size, channels)
         self.k_proj = projection(hidden_size, channels)
         self.v_proj = projection(hidden_size, channels)
@@ -121,6 +124,7 @@ class KimiDeltaAttention(OpsModule):
         if journal is not None:
             columns = inputs.q, inputs.k, inputs.v, k, v, decay, beta
             self.ops.write_last(journal, [column.detach().flatten(2) for column in columns])
+        # A GPU may round q, k and v to bf16, unless a journal has to reproduce the state.
         may_round = inputs.q.dtype == torch.bfloat16 and journal is None
         output, recurrent = self.ops.delta_rule(q, k, v, decay, beta, state.recurrent, may_round)
         return output, KDAState(q_history, k_history, v_history, recurrent)

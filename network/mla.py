@@ -22,7 +22,7 @@ LATENT_NORM_EPS = 1e-6  # The released code ignores `rms_norm_eps` for the two n
 Attended = tuple[Tensor, Tensor | None]
 
 
-class Context(NamedTuple):
+class QuerySpan(NamedTuple):
     """Some consecutive queries of a pass, and the latents `[batch, keys, rank + rope_dim]` that they attend to."""
 
     num_queries: int
@@ -31,6 +31,9 @@ class Context(NamedTuple):
 
 class LatentAttention(OpsModule):
     """Softmax attention whose keys and values all come from one small latent for each token, which is cached.
+
+    `[c, k_rope] = kv_a(x)` and `[k_nope, v] = kv_b(norm(c))`. The output is
+    `o(softmax(q · [k_nope, k_rope] / √d) v * sigmoid(g(x)))`.
 
     A head's key is its own "nope" part, from `kv_b_proj`, followed by a "rope" part that all heads share. In spite
     of the names, K3 rotates neither.
@@ -89,12 +92,12 @@ class LatentAttention(OpsModule):
         latent, shared_key = compressed.split([self.kv_lora_rank, self.qk_rope_head_dim], dim=-1)
         new_latents = [self.kv_a_layernorm(latent), shared_key]
 
-        if sequences.position is not None and is_unmodified(self.kv_b_proj):
+        if sequences.position is not None and is_unmodified(self.kv_b_proj):  # This is a static step.
             buffer = segments[0].layer_cache.append_at(new_latents, sequences.position)
             output, weights = self.attend_to_buffer(query, buffer, sequences.position, sequences)
         else:
-            contexts = self.extend_contexts(new_latents, segments, query.shape[1])
-            output, weights = self.attend_to_contexts(query, contexts, sequences)
+            spans = self.extend_caches(new_latents, segments, query.shape[1])
+            output, weights = self.attend_to_spans(query, spans, sequences)
 
         output = output.flatten(2)
         if self.use_output_gate:
@@ -111,14 +114,14 @@ class LatentAttention(OpsModule):
         key = torch.cat([own_key, shared_key.unsqueeze(2).expand(-1, -1, self.num_heads, -1)], dim=-1)
         return self.attend(query, key, value, sequences)
 
-    def attend_absorbed(self, query: Tensor, contexts: Sequence[Context], sequences: Sequences) -> Attended:
+    def attend_absorbed(self, query: Tensor, spans: Sequence[QuerySpan], sequences: Sequences) -> Attended:
         """Absorb `kv_b_proj` into the query and the output, and attend to the latents, which suits decoding."""
         kv_b = matrix_of(self.kv_b_proj)
         absorbed = self.ops.absorb_query(query, kv_b, self.qk_nope_head_dim)
-        queries = absorbed.split([context.num_queries for context in contexts], dim=1)
+        by_span = absorbed.split([span.num_queries for span in spans], dim=1)
         results = [
-            self.attend(own, context.latents.unsqueeze(2), self.kv_lora_rank, sequences)
-            for own, context in zip(queries, contexts, strict=True)
+            self.attend(own, span.latents.unsqueeze(2), self.kv_lora_rank, sequences)
+            for own, span in zip(by_span, spans, strict=True)
         ]
         mixed_latents, weights = self.join(results)
         return self.ops.expand_values(mixed_latents, kv_b, self.qk_nope_head_dim), weights
@@ -134,7 +137,10 @@ class LatentAttention(OpsModule):
         return self.ops.expand_values(mixed_latents, kv_b, self.qk_nope_head_dim), None
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor | int, sequences: Sequences) -> Attended:
-        """Run the `attention` op, which describes the shapes. Any implementation but "sdpa" gets a whole mask."""
+        """Run the `attention` op, which describes the shapes. An int `value` means that many first channels of `key`.
+
+        Any implementation but "sdpa" gets a whole mask.
+        """
         tokens = query.shape[1]
         first_keys = None if sequences.first_keys is None else sequences.first_keys[:, -tokens:]
         implementation = attention_implementation(self.config)
@@ -156,27 +162,27 @@ class LatentAttention(OpsModule):
 
     # Choosing a form for each cache of a pass
 
-    def extend_contexts(
+    def extend_caches(
         self, new_latents: Sequence[Tensor], segments: Sequence[Segment], num_queries: int
-    ) -> list[Context]:
+    ) -> list[QuerySpan]:
         """Add the new latents to their caches, if there are any, and return what each segment's queries see."""
         if not segments:
-            return [Context(num_queries, torch.cat(list(new_latents), dim=-1))]
+            return [QuerySpan(num_queries, torch.cat(list(new_latents), dim=-1))]
         if len(segments) == 1:
-            return [Context(num_queries, segments[0].layer_cache.append(new_latents, self.ops))]
+            return [QuerySpan(num_queries, segments[0].layer_cache.append(new_latents, self.ops))]
         return [
-            Context(span.stop - span.start, own.append([part[:, span] for part in new_latents], self.ops))
+            QuerySpan(span.stop - span.start, own.append([part[:, span] for part in new_latents], self.ops))
             for own, span in segments
         ]
 
-    def attend_to_contexts(self, query: Tensor, contexts: Sequence[Context], sequences: Sequences) -> Attended:
-        """Use the cheaper form for each context. Neighbours that absorb `kv_b_proj` share one reading of it."""
+    def attend_to_spans(self, query: Tensor, spans: Sequence[QuerySpan], sequences: Sequences) -> Attended:
+        """Use the cheaper form for each span. Neighbours that absorb `kv_b_proj` share one reading of it."""
         results = []
         start = 0
-        for absorbs, neighbours in itertools.groupby(contexts, self.should_absorb):
+        for absorbs, neighbours in itertools.groupby(spans, self.should_absorb):
             run = list(neighbours)
-            for batch in [run] if absorbs else [[context] for context in run]:
-                end = start + sum(context.num_queries for context in batch)
+            for batch in [run] if absorbs else [[span] for span in run]:
+                end = start + sum(span.num_queries for span in batch)
                 if absorbs:
                     results.append(self.attend_absorbed(query[:, start:end], batch, sequences))
                 else:
@@ -184,11 +190,12 @@ class LatentAttention(OpsModule):
                 start = end
         return self.join(results)
 
-    def should_absorb(self, context: Context) -> bool:
+    def should_absorb(self, span: QuerySpan) -> bool:
         """Tell whether attending to a cached latent is less work than expanding it."""
-        absorbed_extra = context.num_queries * 2 * (self.kv_lora_rank - self.qk_nope_head_dim)
+        # Both count the multiplications for one head and one cached token.
+        absorbed_extra = span.num_queries * 2 * (self.kv_lora_rank - self.qk_nope_head_dim)
         expansion = self.kv_lora_rank * (self.qk_nope_head_dim + self.v_head_dim)
-        has_earlier_keys = context.num_queries < context.latents.shape[1]
+        has_earlier_keys = span.num_queries < span.latents.shape[1]
         return has_earlier_keys and absorbed_extra < expansion and is_unmodified(self.kv_b_proj)
 
     def join(self, results: Sequence[Attended]) -> Attended:

@@ -23,7 +23,7 @@ Adapters = Mapping[str, Sequence[ExpertAdapter]]  # The active LoRA adapters on 
 
 
 class LatentMoE(OpsModule, HasAdapterSites):
-    """Each token goes through a few of many small MLPs, which work in a narrower latent space, and a shared one.
+    """Each token goes through a few of many small MLPs, which work in a narrower latent space, and a shared MLP.
 
     This module does not know where the experts' weights lie. It asks `experts.source`, an `ExpertSource`.
     """
@@ -41,6 +41,7 @@ class LatentMoE(OpsModule, HasAdapterSites):
         # A model that waits for a packed checkpoint does not build a module for each of its experts' matrices.
         awaits_packed = config.packed_format is not None and self.gate.weight.is_meta
         self.experts: FloatExperts | PackedExperts = PackedExperts(config) if awaits_packed else FloatExperts(config)
+        # These have no weights. PEFT targets them for a LoRA adapter that all the experts share.
         for matrix, shape in matrix_shapes(config).items():
             self.add_module(f"layer_{matrix}", AdapterSite.for_matrices(shape, count=1))
         self.act_fn = GatedActivation(config)
@@ -56,15 +57,15 @@ class LatentMoE(OpsModule, HasAdapterSites):
 
         Padding, where `token_mask` is false, visits no routed expert.
         """
-        tokens = hidden_states.flatten(0, -2)
-        router_logits, weights, chosen = self.gate(tokens)
-        latents = tokens if self.routed_expert_down_proj is None else project(self.routed_expert_down_proj, tokens)
+        x = hidden_states.flatten(0, -2)
+        router_logits, weights, chosen = self.gate(x)
+        latents = x if self.routed_expert_down_proj is None else project(self.routed_expert_down_proj, x)
         routed, combine = self.dispatcher.dispatch(self.ops, latents, weights, chosen, token_mask, self.num_experts)
 
         adapters = {matrix: self.adapters(matrix) for matrix in (GATE, UP, DOWN)}
         with self.experts.source.fetch(routed, may_use_cpu=not any(adapters.values())) as delivery:
-            # The shared experts run while the routed ones are on their way.
-            shared = None if self.shared_experts is None else self.shared_experts(tokens)
+            # Experts on disk are being read while the shared ones run.
+            shared = None if self.shared_experts is None else self.shared_experts(x)
             output = delivery.run(functools.partial(self.sum_experts, adapters))
         output = combine(output)
 

@@ -33,7 +33,10 @@ class ExpertSource(Protocol):
     """Where one layer's routed experts come from."""
 
     def fetch(self, routed: RoutedTokens, may_use_cpu: bool) -> AbstractContextManager[Delivery]:
-        """Start to get the chosen experts. With `may_use_cpu`, a GPU's source may have some computed on the CPU."""
+        """Prepare to get the chosen experts. A source may start at once.
+
+        With `may_use_cpu`, a GPU's source may have some of them computed on the CPU.
+        """
 
 
 class HostSource(ExpertSource, Protocol):

@@ -57,7 +57,7 @@ class GpuExperts:
         return nullcontext(SplitDelivery(self.layer, routed, may_use_cpu))
 
     def resident_waves(self, routed: RoutedTokens) -> Iterator[Wave[StackedBank]]:
-        """Cut the choices anywhere, since finding where an expert's end would wait for the GPU."""
+        """Cut the choices anywhere, since finding where an expert's choices end would wait for the GPU."""
         expert_ids = routed.choices.expert_ids
         rows = max(1, len(expert_ids) if torch.is_grad_enabled() else GPU_WAVE_VALUES // routed.inputs.shape[-1])
         for start in range(0, max(1, len(expert_ids)), rows):

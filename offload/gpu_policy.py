@@ -24,7 +24,7 @@ class ExpertTimings(NamedTuple):
         return max(self.one_row, rows * self.per_row)
 
     def copy_penalty(self, rows: int) -> float:
-        """Return how much longer a copy takes than computing these rows on the CPU, in units of `read`, or else 0."""
+        """Return how much longer a copy takes than computing these rows on the CPU, in units of `one_row`, or 0."""
         return max(0, self.copy - self.on_cpu(rows)) / self.one_row
 
 
@@ -77,7 +77,7 @@ class SlotPlanner:
         missing = rows.keys() - present.keys()
         for expert in sorted(missing, key=lambda expert: (-self.rates[expert], expert)):
             penalty = 0 if timings is None else timings.copy_penalty(rows[expert])
-            # Each further hit within the horizon saves one `read`, which is the penalty's unit.
+            # Each further hit within the horizon saves one `one_row`, which is the penalty's unit.
             if slot is not None and HORIZON_TOKENS * (self.rates[expert] - slot_rates[slot]) > penalty:
                 plan.admitted[expert] = slot
                 slot = next(evictable, None)

@@ -14,7 +14,7 @@ PAGES = sorted(path for path in (ROOT / "README.md", *ROOT.glob("docs/*.md")) if
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-@pytest.mark.mostly_slow
+@pytest.mark.slow
 def test_samples(page, sighted, tmp_path, monkeypatch):
     code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), flags=re.DOTALL))
     monkeypatch.chdir(tmp_path)

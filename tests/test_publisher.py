@@ -7,10 +7,11 @@ import pytest
 from helpers import ROOT, digests, load
 from transformers.dynamic_module_utils import get_imports, get_relative_import_files, get_relative_imports
 
-from kimi_k3 import TikTokenTokenizer, remote_code
+from kimi_k3 import KimiK3Processor, TikTokenTokenizer, configuration_kimi_k3, publisher
+from kimi_k3.chat import images
 from kimi_k3.checkpoint.staging import update_code
 from kimi_k3.demo import MODEL
-from kimi_k3.remote_code import ENTRY_POINTS, MODELING, needed_files, publish
+from kimi_k3.publisher import ENTRY_POINTS, MODELING, PROCESSING, TOKENIZATION, needed_files, publish
 
 OPTIONAL_PACKAGES = {"numba", "llvmlite", "triton", "fla", "peft", "bitsandbytes", "PIL", "fcntl"}
 
@@ -54,8 +55,8 @@ def test_no_folder_depends_on_its_init_file_which_is_not_published():
 
 
 def test_publishing_a_published_copy_gives_the_same_bytes(published, tmp_path, monkeypatch):
-    monkeypatch.setattr(remote_code, "CODE_ROOT", published)
-    monkeypatch.setattr(remote_code, "imported_files", remote_code.imported_files.__wrapped__)
+    monkeypatch.setattr(publisher, "CODE_ROOT", published)
+    monkeypatch.setattr(publisher, "imported_files", publisher.imported_files.__wrapped__)
     publish(tmp_path)
     assert digests(tmp_path) == digests(published)
 
@@ -63,8 +64,8 @@ def test_publishing_a_published_copy_gives_the_same_bytes(published, tmp_path, m
 def test_an_update_removes_only_unedited_files_of_ours(published, tmp_path, monkeypatch):
     folder, other = tmp_path / "model", tmp_path / "other"
     with monkeypatch.context() as patch:  # An earlier version had more files.
-        patch.setattr(remote_code, "source_text", lambda name: "OLD = True\n")
-        patch.setattr(remote_code, "needed_files", lambda _: ["old/a.py", "ops/b.py", "ops/edited.py", "linked/c.py"])
+        patch.setattr(publisher, "source_text", lambda name: "OLD = True\n")
+        patch.setattr(publisher, "needed_files", lambda _: ["old/a.py", "ops/b.py", "ops/edited.py", "linked/c.py"])
         publish(folder)
     (folder / "ops" / "my_copy.py").write_bytes((folder / "ops" / "b.py").read_bytes())
     (folder / "ops" / "edited.py").write_text("# Mine.\n" + (folder / "ops" / "edited.py").read_text())
@@ -76,7 +77,7 @@ def test_an_update_removes_only_unedited_files_of_ours(published, tmp_path, monk
     assert not (folder / "old").exists() and (other / "c.py").exists()
 
 
-@pytest.mark.parametrize("name", ["training/loss.py", "checkpoint"])
+@pytest.mark.parametrize("name", ["training/loss.py", "kernels/cpu_dots.py", "publisher.py", "checkpoint"])
 def test_a_file_of_the_users_own_is_never_replaced(checkpoint, tmp_path, name):
     (tmp_path / name).parent.mkdir(exist_ok=True)
     (tmp_path / name).write_text("mine")
@@ -86,7 +87,35 @@ def test_a_file_of_the_users_own_is_never_replaced(checkpoint, tmp_path, name):
     assert digests(tmp_path) == before
 
 
-def test_a_tokenizer_saves_only_its_own_code(tmp_path):
-    TikTokenTokenizer.from_pretrained(MODEL).save_pretrained(tmp_path)
+def test_nothing_is_written_through_a_linked_folder(published, tmp_path):
+    (tmp_path / "network").symlink_to(published / "network")
+    with pytest.raises(FileExistsError, match="network is a file or a link"):
+        update_code(tmp_path)
+    assert [path.name for path in tmp_path.iterdir()] == ["network"]
+
+
+def test_code_that_a_user_appends_to_a_published_file_is_published_again(tmp_path, monkeypatch):
+    publish(tmp_path / "first")
+    with (tmp_path / "first" / MODELING).open("a") as file:
+        file.write("PATCHED = True\n")
+    monkeypatch.setattr(publisher, "CODE_ROOT", tmp_path / "first")
+    for folder in "second", "first":
+        publish(tmp_path / folder)
+        assert (tmp_path / folder / MODELING).read_text().count("PATCHED = True") == 1
+
+
+@pytest.mark.parametrize(("kind", "entry_point"), [(TikTokenTokenizer, TOKENIZATION), (KimiK3Processor, PROCESSING)])
+def test_a_tokenizer_or_processor_saves_its_own_code_and_leaves_a_models_alone(tmp_path, kind, entry_point):
+    kind.from_pretrained(MODEL).save_pretrained(tmp_path)
     code = {path.as_posix() for path in digests(tmp_path) if path.suffix == ".py"}
-    assert code == set(needed_files("tokenization_kimi.py")) and MODELING not in code
+    assert code == set(needed_files(entry_point)) and not code & {MODELING, "configuration_kimi_k3.py"}
+
+    publish(tmp_path)
+    (tmp_path / "chat" / "chat_format.py").write_text("# This is the model's, from another version.")
+    before = digests(tmp_path)
+    kind.from_pretrained(MODEL).save_pretrained(tmp_path)
+    assert digests(tmp_path) == before
+
+
+def test_the_processor_and_the_model_merge_the_same_patches():
+    assert images.MERGE_SIZE == configuration_kimi_k3.MERGE_SIZE

@@ -5,14 +5,15 @@ import os
 import tarfile
 
 import pytest
-from helpers import DATA, assert_equal, digests, load, logits
+from helpers import DATA, assert_equal, digests, load, logits, python
 from make_release_data import ADAPTERS, CACHED_TOKENS
 from peft import PeftModel
 from safetensors.torch import load_file
 
-from kimi_k3 import KimiK3Cache
+from kimi_k3 import KimiK3Cache, KimiK3Processor
 from kimi_k3.cli.main import main
-from kimi_k3.remote_code import MODELING, needed_files
+from kimi_k3.demo import MODEL
+from kimi_k3.publisher import MODELING, needed_files
 
 
 @pytest.fixture
@@ -70,3 +71,15 @@ def test_an_update_removes_our_old_code_and_nothing_else(released, name):
     data = [path for path in before if path.suffix != ".py"]
     assert all(path in after and (name == "saved" or after[path] == before[path]) for path in data)
     assert_logits(load(folder), released, name)
+
+
+@pytest.mark.slow
+def test_a_folders_own_code_still_runs_after_a_processor_is_saved_into_it(released):
+    KimiK3Processor.from_pretrained(MODEL).save_pretrained(released / "saved")
+    code = f"""
+import transformers
+for kind in transformers.AutoModelForCausalLM, transformers.AutoProcessor:
+    options = {{"backend": "torch"}} if kind is transformers.AutoModelForCausalLM else {{}}
+    print(type(kind.from_pretrained({str(released / "saved")!r}, trust_remote_code=True, **options)).__name__)
+"""
+    assert python("-c", code).split() == ["KimiK3ForConditionalGeneration", "KimiK3Processor"]

@@ -11,10 +11,11 @@ from pathlib import Path
 
 import pytest
 from helpers import ROOT, greedy, load, python, random_ids
+from small_hub import serving_hub
 
 from kimi_k3.cli.main import main
 from kimi_k3.demo import MODEL
-from kimi_k3.remote_code import ENTRY_POINTS, MODELING, needed_files
+from kimi_k3.publisher import ENTRY_POINTS, MODELING, needed_files
 
 PRELUDE = """
 import importlib.util, json, sys, torch
@@ -58,6 +59,7 @@ class Environment:
 
     def __init__(self, folder, without=()):
         self.folder, self.python = folder, folder / "env" / "bin" / "python"
+        self.settings = {"HF_HOME": str(folder / "hf"), "HF_HUB_OFFLINE": "1", "PYTHONPATH": ""}
         venv.create(folder / "env", symlinks=True)
         self.packages = Path(sysconfig.get_path("purelib", vars={"base": folder / "env"}))
         for path in Path(sysconfig.get_path("purelib")).iterdir():
@@ -65,8 +67,7 @@ class Environment:
                 (self.packages / path.name).symlink_to(path)
 
     def run(self, *command):
-        settings = {"HF_HOME": str(self.folder / "hf"), "HF_HUB_OFFLINE": "1", "PYTHONPATH": ""}
-        done = subprocess.run(command, cwd=self.folder, env=os.environ | settings, capture_output=True, text=True)
+        done = subprocess.run(command, cwd=self.folder, env=os.environ | self.settings, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
         return done
 
@@ -122,6 +123,17 @@ result = [from_folder, reply("someone/k3-toy")[1], reply("saved")[1]]
     assert others == [first] * 2
     assert 1 <= messages.count("A new version of the following files") <= len(ENTRY_POINTS)
     assert code_files(tmp_path / "saved") == code_files(tmp_path / "toy") == set(needed_files(MODELING))
+
+
+@pytest.mark.slow
+def test_the_first_download_warns_at_most_once_for_each_entry_point(tmp_path):
+    environment = Environment(tmp_path)
+    with serving_hub(attached(MODEL, tmp_path / "toy")) as endpoint:
+        environment.settings |= {"HF_ENDPOINT": endpoint, "HF_HUB_OFFLINE": "0", "NO_PROXY": "127.0.0.1"}
+        (message, backend, replays, fallbacks), messages = environment.script('result = reply("someone/k3-toy")[1]')
+    assert message["content"] and backend == "cpu" and replays > 10 and fallbacks == []
+    assert 1 <= messages.count("A new version of the following files") <= len(ENTRY_POINTS)
+    assert "- network/moe.py" in messages
 
 
 @pytest.mark.slow

@@ -182,6 +182,7 @@ def test_all_control_ids_survive_saving(tokenizer, tmp_path):
         assert tokenizer.all_special_ids == special
 
 
+@pytest.mark.slow
 def test_saved_folder_works_as_remote_code_without_the_package(tokenizer, tmp_path):
     tokenizer.save_pretrained(tmp_path / "first")
     script = """

@@ -9,13 +9,7 @@ A weight is its code's value times its scale. Four-bit codes lie two to a byte, 
 | int8     | The signed byte            | A float32 for each row             | Prepared containers   |
 | int4-g64 | The nibble minus 8         | A float32 for each 64 columns      | Prepared containers   |
 
-To add a format for projections:
-
-1. Define its `Format` in this file, and list it in `FORMATS`. `PackedMatrix` can then quantize and decode it, which is
-   all that the reference ops need.
-2. Teach checkpoint/matching.py to recognise its tensors.
-3. Give it a decoder under the same name in kernels/cpu_formats.py, and one in kernels/triton_formats.py, which
-   kernels/triton_products.py selects.
+docs/architecture.md lists the steps for adding a format.
 
 Packed routed experts are always MXFP4, which banks.py and the slots in offload/ rely on.
 """
@@ -34,10 +28,7 @@ TensorSpecs = dict[str, tuple[torch.dtype, Shape]]  # The dtype and the shape of
 
 
 class Format(NamedTuple):
-    """How one format stores a matrix.
-
-    Each instance is a constant of this module, named as its `name` is up to any hyphen: "int4-g64" is `INT4`.
-    """
+    """How one format stores a matrix. Each instance is listed in `FORMATS`."""
 
     name: str
     suffixes: tuple[str, str]  # In a checkpoint, the names of the codes and of the scales end with these.
@@ -74,9 +65,8 @@ class Format(NamedTuple):
         codes_shape, scales_shape = self.stored_shapes(rows, columns)
         return {codes_suffix: (torch.uint8, codes_shape), scales_suffix: (self.scale_dtype, scales_shape)}
 
-    def __reduce__(self) -> str:
-        """Name this module's constant, so that a copy or a pickle gives the same object back."""
-        return self.name.partition("-")[0].upper()
+    def __reduce__(self) -> tuple[Callable[[str], "Format"], tuple[str]]:
+        return format_named, (self.name,)  # A copy or a pickle gives the same object back.
 
 
 # MXFP4
@@ -175,6 +165,10 @@ INT4 = Format(
 )
 
 FORMATS = {format.name: format for format in (MXFP4, INT8, INT4)}
+
+
+def format_named(name: str) -> Format:
+    return FORMATS[name]
 
 
 # A matrix in any format

@@ -66,7 +66,7 @@ def cut_into_waves(routed: RoutedTokens, banks: Mapping[str, BankT]) -> Iterator
 
 
 def experts_in_wave(ends: Sequence[int], start: int, max_rows: int) -> int:
-    """Count the experts whose choices fit in a wave from `start`, and at least one. `ends` is where each one's end."""
+    """Count the experts that fit in a wave from `start`, and at least one. Their choices end at `ends`."""
     return max(1, bisect.bisect(ends, start + max_rows) - bisect.bisect(ends, start))
 
 

@@ -65,6 +65,7 @@ def test_a_step_makes_no_copy_of_the_latents(model):
 
 
 @pytest.mark.parametrize("padding", [0, 5])
+@pytest.mark.mostly_slow
 def test_no_tensor_grows_with_the_square_of_a_prompt(model, padding):
     sizes = []
     for tokens in 1100, 3300:

@@ -22,7 +22,7 @@ def reused(model, store, ids, **options):
 
 
 @pytest.mark.parametrize(("seed", "budget"), [(0, "100MB"), (1, "100MB"), (2, "700KB")])
-@pytest.mark.mostly_slow
+@pytest.mark.slow
 def test_chats_with_edits_in_mid_history(model, seed, budget):
     choices, store = random.Random(seed), model.prefix_store(budget)
     chats = [[[1, 2, 3]]]

@@ -69,6 +69,7 @@ def test_joined_and_selected_rows_go_on_as_they_would_alone(model):
 
 
 @pytest.mark.parametrize("seed", range(2))
+@pytest.mark.mostly_slow
 def test_a_group_equals_each_cache_alone(model, seed):
     choices, ids = random.Random(seed), random_ids(4, 400, seed=seed)
     caches, whole = [KimiK3Cache(model.config) for _ in ids], logits(model, ids)

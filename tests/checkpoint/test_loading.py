@@ -99,6 +99,7 @@ def test_the_tensors_decide_what_is_packed(checkpoint, tmp_path, place):
 
 
 @pytest.mark.parametrize("shape", [(16,), (4,), (1, 1, 4, 1)])
+@pytest.mark.mostly_slow
 def test_a_log_loads_trains_and_saves_in_each_shape(copied, tmp_path, shape):
     ids, values = random_ids(1, 9), stored(copied)[A_LOG].clone()
     before = logits(load(copied), ids)

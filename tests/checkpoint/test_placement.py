@@ -94,7 +94,7 @@ def skew_routing(model, seed, strength):
 @pytest.mark.parametrize("layout", [*TINY_PRESETS, "shifted", "scattered", "prepared"])
 @settings(max_examples=4, deadline=None, derandomize=True, phases=[Phase.generate])
 @given(data=st.data())
-@pytest.mark.mostly_slow
+@pytest.mark.slow
 def test_any_budget_gives_the_resident_logits_and_gradients(layouts, layout, data):
     folder, draw = layouts(layout), data.draw
     backend, seed = draw(st.sampled_from(["cpu", "torch"])), draw(st.integers(0, 999))

@@ -121,6 +121,7 @@ def test_tensors_are_aligned_and_experts_in_numeric_order(mixed):
 
 
 @pytest.mark.parametrize("shift", [0, 1, 2, 3])
+@pytest.mark.mostly_slow
 def test_another_writers_container_mapped_at_any_offset_equals_a_copy(checkpoint, tmp_path, shift):
     written, _ = by_the_specification(stored(checkpoint()), 4, 8, 8)
     text_only = {name: x for name, x in written.items() if name.startswith("language_model.")}

@@ -20,6 +20,7 @@ def in_pieces(model, ids, cuts, mask=None):
 
 
 @torch.no_grad()
+@pytest.mark.slow
 def test_every_split_of_130_tokens_equals_one_pass(checkpoint, backend):
     model, ids = load(checkpoint(num_hidden_layers=2), backend=backend), random_ids(1, 130)
     whole = logits(model, ids)

@@ -88,6 +88,7 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.mostly_slow
 def test_a_change_to_the_model_counts_from_the_next_step(checkpoint, replays, change):
     model, ids = load(checkpoint(), backend="cpu"), random_ids(1, 5)
     assert_steps_agree(model, memory := started(model, ids))

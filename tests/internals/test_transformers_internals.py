@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 from helpers import greedy, load, random_ids
-from transformers import GenerationMixin, PreTrainedModel
+from transformers import GenerationMixin, PreTrainedModel, initialization
 
 from kimi_k3.internals import transformers as internals
 from kimi_k3.internals.bitsandbytes import avoid_failing_cpu_kernel
@@ -63,7 +63,7 @@ def test_an_optional_file_may_be_missing(tmp_path):
 def test_a_skipped_parameter_is_not_initialised():
     parameter = torch.nn.Parameter(torch.ones(2))
     internals.skip_initialization(parameter)
-    transformers.initialization.zeros_(parameter)
+    initialization.zeros_(parameter)
     assert parameter.all()
 
 

@@ -16,7 +16,7 @@ from triton.backends.compiler import GPUTarget
 from kimi_k3.kernels import triton_attention, triton_kda, triton_products, triton_rows
 from kimi_k3.offload.gpu_slots import SlotLayout
 from kimi_k3.ops.triton_table import KERNELS
-from kimi_k3.weights.formats import INT4, INT8, MXFP4, PackedMatrix
+from kimi_k3.weights.formats import FORMATS, INT4, INT8, PackedMatrix
 
 kernels = SimpleNamespace(**{op.__name__: kernel.forward for op, kernel in KERNELS.items()})
 HIDDEN, LATENT, WIDTH, HEADS, DIM = 7168, 3584, 3072, 96, 128
@@ -57,7 +57,7 @@ def call_all(dtype):
         kernels.grouped_activation(values(tokens, LATENT), w1, w3, ids, ids, 4.0, 25.0)
         kernels.grouped_linear(values(16 * tokens, WIDTH), w2, ids, None)
         kernels.transposed_grouped_linear(values(16 * tokens, WIDTH), w1, ids)
-    for format in INT8, INT4, MXFP4:
+    for format in FORMATS.values():
         for tokens in 1, 4096:
             kernels.linear(values(tokens, HIDDEN), packed(format, HEADS * DIM, HIDDEN))
         kernels.transposed_linear(values(4096, HEADS * DIM), packed(format, HEADS * DIM, HIDDEN))

@@ -11,7 +11,7 @@ import pytest
 import torch
 from helpers import assert_equal, kernels_by_name
 
-from kimi_k3 import remote_code
+from kimi_k3 import publisher
 from kimi_k3.kernels import cpu_compile, cpu_launch, cpu_matmul, cpu_routing
 from kimi_k3.kernels import cpu_vectors as vectors
 from kimi_k3.kernels.cpu_matrices import describe_weight
@@ -20,12 +20,12 @@ from kimi_k3.ops import reference_kda as kda
 from kimi_k3.ops import reference_mla as mla
 from kimi_k3.ops.cpu_backend import cpu_kernels
 from kimi_k3.weights.banks import FloatBank, MatrixBank
-from kimi_k3.weights.formats import INT4, INT8, MXFP4, PackedMatrix
+from kimi_k3.weights.formats import FORMATS, MXFP4, PackedMatrix
 
 pytestmark = pytest.mark.usefixtures("two_threads")
 kernels = kernels_by_name(cpu_kernels())
 DTYPES = [torch.float32, torch.bfloat16]
-FORMS = pytest.mark.parametrize("form", [*DTYPES, INT8, INT4, MXFP4], ids=["f32", "bf16", "int8", "int4", "MXFP4"])
+FORMS = pytest.mark.parametrize("form", [*DTYPES, *FORMATS.values()], ids=["f32", "bf16", *FORMATS])
 
 
 @pytest.fixture(autouse=True)
@@ -275,7 +275,7 @@ def test_machine_code_is_kept_and_a_damaged_or_unwritable_cache_does_no_harm(tmp
 
 
 def test_the_digest_covers_every_cpu_file_and_is_the_same_for_a_published_copy(tmp_path):
-    remote_code.publish(tmp_path)
+    publisher.publish(tmp_path)
     published = tmp_path / "kernels"
     assert cpu_compile.source_digest(published) == cpu_compile.DIGEST
     for source in Path(cpu_compile.__file__).parent.glob("*.py"):

@@ -95,6 +95,7 @@ def test_caching_goes_to_the_given_folder_and_leaves_the_users_setting(tmp_path,
 
 
 @pytest.mark.parametrize("is_writable", [True, False])
+@pytest.mark.slow
 def test_running_a_kernel_writes_no_cache_into_the_package(tmp_path, is_writable):
     assets = tmp_path / "assets"
     if not is_writable:

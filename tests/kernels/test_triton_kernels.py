@@ -18,13 +18,13 @@ from kimi_k3.ops.reference import rms_norm
 from kimi_k3.ops.triton_self_test import Samples, find_fault
 from kimi_k3.ops.triton_table import KERNELS
 from kimi_k3.weights.banks import StackedBank
-from kimi_k3.weights.formats import INT4, INT8, MXFP4, PackedMatrix
+from kimi_k3.weights.formats import FORMATS, MXFP4, PackedMatrix
 
 pytestmark = pytest.mark.gpu
 kernels = kernels_by_name(KERNELS)
 REFERENCES = {op.__name__: op for op in KERNELS}
 each_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-each_format = pytest.mark.parametrize("format", [MXFP4, INT8, INT4], ids=lambda format: format.name)
+each_format = pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
 
 
 @pytest.fixture(autouse=True)
@@ -62,6 +62,7 @@ def bank(experts, rows, columns):
 @each_dtype
 @each_format
 @pytest.mark.parametrize(("tokens", "rows", "groups"), [(1, 1, 1), (5, 67, 9), (131, 33, 3)])
+@pytest.mark.mostly_slow
 def test_dense_products(dtype, format, tokens, rows, groups):
     weight = PackedMatrix.quantize(torch.randn(rows, columns := groups * (format.group_size or 36)), format)
     check("linear", torch.randn(1, tokens, columns).to(dtype), weight)

@@ -18,6 +18,7 @@ def expected(preset):
 
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
 @pytest.mark.parametrize("preset", TINY_PRESETS)
+@pytest.mark.mostly_slow
 def test_logits_and_greedy_tokens(checkpoint, preset, backend, attention):
     model, want = load(checkpoint(preset), backend=backend, attn_implementation=attention), expected(preset)
     assert model.base_model.config._attn_implementation == attention
@@ -27,6 +28,7 @@ def test_logits_and_greedy_tokens(checkpoint, preset, backend, attention):
 
 @pytest.mark.parametrize("checkpointing", [None, {"use_reentrant": False}, {"use_reentrant": True}])
 @pytest.mark.parametrize("preset", TINY_PRESETS)
+@pytest.mark.mostly_slow
 def test_loss_and_gradients(checkpoint, preset, backend, checkpointing):
     model, want = load(checkpoint(preset), backend=backend).train(), expected(preset)
     if checkpointing:

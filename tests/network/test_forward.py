@@ -25,6 +25,7 @@ def text_config(**changes):
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.mostly_slow
 def test_padding_anywhere_leaves_a_row_as_it_is(model, seed):
     ids = random_ids(5, 45, seed=seed)
     mask = torch.rand(ids.shape, generator=torch.Generator().manual_seed(seed)) > 0.4

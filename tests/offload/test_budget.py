@@ -124,6 +124,7 @@ def our_hits(routing, slots):
 SLOTS = [1, 50, 92, 368, 736, 1400, 1472, 2000, 48 * 92, 97 * 92, 200 * 92]
 
 
+@pytest.mark.slow
 def test_the_policy_on_the_published_overlap():
     routing = list(published_routing(120, 92))
     for slots, published in (48, 0.54), (97, 0.65), (200, 0.77):

@@ -95,6 +95,7 @@ def test_a_shard_that_has_shrunk(checkpoint, tmp_path, monkeypatch, place, prese
     assert torch.equal(logits(model, IDS), want)
 
 
+@pytest.mark.mostly_slow
 def test_ctrl_c_at_any_moment(streamed, want):
     def interrupt(*_):
         raise KeyboardInterrupt

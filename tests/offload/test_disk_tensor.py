@@ -44,6 +44,7 @@ def held(model):
         lambda w: w.T.contiguous()[1].to(torch.float64),
     ],
 )
+@pytest.mark.mostly_slow
 def test_reading_keeps_it_on_disk(pair, read):
     for mode in torch.enable_grad, torch.inference_mode:
         with mode():

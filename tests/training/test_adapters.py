@@ -64,6 +64,7 @@ def test_lora_on_each_packed_expert_is_pefts_own_on_float_experts(checkpoint, de
 
 
 @pytest.mark.parametrize("targets", [EACH, SHARED, [*SHARED, "w2", "q_proj"]], ids=["each", "shared", "mixed"])
+@pytest.mark.mostly_slow
 def test_expert_adapters_change_in_a_step_and_load_again(checkpoint, tmp_path, targets):
     model, plain = adapted(load(checkpoint()), targets, size=0), logits(load(checkpoint()), IDS)
     assert_equal(logits(model, IDS), plain)
@@ -141,6 +142,7 @@ def test_adapters_merge_into_float_experts(decoded):
         ("prepared", ["v_proj"], "int4"),
     ],
 )
+@pytest.mark.mostly_slow
 def test_a_merge_that_rounds_an_adapter_away_is_refused(checkpoint, prepared, tmp_path, source, targets, form):
     folder = prepared if source == "prepared" else checkpoint()
     model = adapted(load(folder, "auto"), targets, size=1e-4)

@@ -29,6 +29,7 @@ def trained(model):
 
 
 @pytest.mark.parametrize("options", [{}, {"num_items_in_batch": torch.tensor(77)}, {"shift_labels": random_ids(2, 30)}])
+@pytest.mark.mostly_slow
 def test_the_chunked_loss_is_the_whole_one(model, monkeypatch, options):
     ids, heights = random_ids(2, 30, seed=1), []
     labels = ids.masked_fill(ids % 3 == 0, -100)

@@ -16,11 +16,10 @@ import functools
 import hashlib
 import json
 import re
+import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
-
-from .configuration_kimi_k3 import KimiK3Config
 
 CODE_ROOT = Path(__file__).parent
 MODELING = "modeling_kimi_k3.py"
@@ -28,13 +27,33 @@ PROCESSING = "processing_kimi_k3.py"
 TOKENIZATION = "tokenization_kimi.py"
 ENTRY_POINTS = ("configuration_kimi_k3.py", MODELING, PROCESSING, TOKENIZATION)
 
-FOOTER = "\n# The lines from here on were added when kimi-k3 published this file.\n"
+FOOTER = "\n# The lines up to the checksum were added when kimi-k3 published this file.\n"
 CHECKSUM_PREFIX = "# Checksum: "
 RELATIVE_IMPORT = re.compile(r"^( *from \.+)(?=\w)", re.MULTILINE)
 
 PROCESSOR_FILE = "preprocessor_config.json"
 PROCESSOR_MAP = {"AutoProcessor": "processing_kimi_k3.KimiK3Processor"}
 TOKENIZER_MAP = {"AutoTokenizer": ["tokenization_kimi.TikTokenTokenizer", None]}
+
+# Version 0.1.0 put no checksum in the files that it wrote, so theirs are kept here.
+UNSTAMPED_CHECKSUMS = """
+    024c66975f48b46b 0465a6860185428d 0487f45fc9603bf5 091bc150bdb9ef32 0c05f404991154a9 0c7ea6e9fd2c2c86
+    0d5a8833fc332c0a 1413ec8a9c87b28c 1619377b6a3a50a6 16e0b5e90d360155 19fb6b34b375391a 1f2b12d2c2955aa4
+    211ed80d4f22ce2f 2c787fb6f807a303 32812fa9e39a2115 3511aa666707ad08 35fc120cf6909525 384d9ae34c3367e9
+    399a4d3227418588 39ff6a09b32fecf1 3dc26ea7c6ae1c5f 3f5dfe6c2290485a 4331e343db73ef5f 44effebbf4734717
+    494a8de5e0afdb4c 4a0dca473319a9b6 5057fe5b2e946309 539c0ce09005f634 553ce5155f31b71a 565f5365a665210b
+    57a8b53e26e71401 584cc84b6a0e0642 593b0b7b5f988ea1 5975bd4e9b7b2518 5987e824b5b03e4f 5ab6b33c2a57b6f8
+    5d95c0e1add6c159 65d507ddce30a29a 6b67f117351e9415 7623794bcaf59eab 7b3f96e04d8089b5 7c77d90ec2b88bcd
+    82c5034378f5a307 832cedc92c2b445d 8673b7ad8516b88b 899b52d5f7701e70 8bf39cc6c5f29541 8d101e7e2fce0f34
+    8ecbfeba2612d244 8f464b6605e7d1b5 8ffd2e086320d58d 9125766cb5fa77f6 91abe530a1f96b23 95a0da87be75af86
+    964ac345f67b76e6 9659d8f555299310 97a45ad3d271ba58 97e6bc395aa45b5b 9bfa4e01f4b6a028 9cc5ad687f94b944
+    9d27405d4708df8e 9e965dc0580ae849 9eaee6b147a4a4c0 a3022dfbbeb2a5a1 a6a24e6d7e7b58bd a96d3e5508a37d33
+    b0762acad3ee8924 b0af8371c6f71ad1 b110fae04fcd4136 b13c678965622f77 b1a268aa468f0078 b70d3253c5d58436
+    b8eb2fd68aba0722 bf545e671b2acc7b c588ae1e10875d81 cc7c62bd55e083b7 cd732062f0443569 ce709b1ffd3fd2d0
+    d6534bc85efbb5c0 d68cc2f0b4a411d9 d726c42ab4260dbb dc19e17eed63c00a e2cd3de9e87da202 e3a691ce609b12d7
+    e4d07ca51dc8e617 e6cb0dc5257a6412 e6de27eb3dfc7f9c e6f0fc64405392a6 ed4e74da5e70da7e f0116b43347f0a21
+    f260a35a1ca5efe0 f47e8b42c06ac682 f77b1f74051ab79d
+"""
 
 
 def publish(folder: Path, entry_point: str = MODELING) -> None:
@@ -43,26 +62,49 @@ def publish(folder: Path, entry_point: str = MODELING) -> None:
     for name in needed_files(entry_point):
         target = folder / name
         target.parent.mkdir(parents=True, exist_ok=True)
-        target.unlink(missing_ok=True)  # It may be a link into another checkpoint.
-        target.write_bytes(published_text(name).encode())
+        # A rename leaves no half-written file, and replaces a link rather than what it points to.
+        partial = target.with_name(f".{uuid.uuid4().hex}.partial")
+        try:
+            partial.write_bytes(published_text(name).encode())
+            partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def publish_beside_model(folder: Path, entry_point: str) -> None:
+    """Publish the tokenizer or the processor, unless a published model has brought their code along.
+
+    That model may be of another version, and would break if some of its files were replaced.
+    """
+    modeling = folder / MODELING
+    if not (modeling.is_file() and FOOTER.encode() in modeling.read_bytes()):
+        publish(folder, entry_point)
 
 
 def check_destination(folder: Path, entry_point: str = MODELING) -> None:
-    """Raise if publishing would replace a file of the user's own, such as `training/loss.py`."""
+    """Raise if publishing would replace a file of the user's own, such as `training/loss.py`, or write elsewhere."""
     for name in needed_files(entry_point):
         target = folder / name
-        if target.parent.is_file():
-            raise FileExistsError(f"{target.parent} is a file, and Kimi-K3's code needs a folder there")
-        # These may be Moonshot's entry points, or files from version 0.1.0, which had no footer.
-        if target.parent in (folder, folder / "kernels"):
+        subfolder = target.parent
+        if subfolder != folder and (subfolder.is_symlink() or subfolder.is_file()):
+            raise FileExistsError(f"{subfolder} is a file or a link, and Kimi-K3's code needs a folder of that name")
+        if name in ENTRY_POINTS or not target.exists():  # Ours replace Moonshot's entry points, too.
             continue
-        if target.exists() and FOOTER.encode() not in target.read_bytes():
-            raise FileExistsError(f"{target} is not Kimi-K3's, and its code would replace it. Choose another folder")
+        contents = target.read_bytes()
+        if contents and FOOTER.encode() not in contents and not is_as_published(name, contents):
+            raise FileExistsError(
+                f"Kimi-K3's code would replace {target}, which is not a file of its own. "
+                "Move that file, or choose another folder"
+            )
 
 
 def source_text(name: str) -> str:
     """Read one of our files. If this code is itself a published copy, the footer is left out."""
-    return (CODE_ROOT / name).read_text(encoding="utf-8").partition(FOOTER)[0]
+    text = (CODE_ROOT / name).read_text(encoding="utf-8")
+    source, _, footer = text.partition(FOOTER)
+    _, _, checksum_line = footer.partition(CHECKSUM_PREFIX)
+    _, _, appended_by_user = checksum_line.partition("\n")
+    return source + appended_by_user
 
 
 @functools.cache
@@ -108,9 +150,9 @@ def checksum(name: str, contents: bytes) -> str:
 
 
 def is_as_published(name: str, contents: bytes) -> bool:
-    """Tell whether the publisher wrote exactly these contents under this path."""
+    """Tell whether we wrote exactly these contents under this path."""
     text, _, stated = contents.rpartition(CHECKSUM_PREFIX.encode())
-    return stated == f"{checksum(name, text)}\n".encode()
+    return stated == f"{checksum(name, text)}\n".encode() or checksum(name, contents) in UNSTAMPED_CHECKSUMS.split()
 
 
 @contextlib.contextmanager
@@ -127,7 +169,7 @@ def without_transformers_copy(owner: object) -> Iterator[None]:
 
 def auto_map(model_type: str) -> dict[str, str]:
     """Return the entries of config.json that name our classes, for a whole model or for a text-only one."""
-    if model_type != KimiK3Config.model_type:
+    if model_type != "kimi_k3":
         return {
             "AutoConfig": "configuration_kimi_k3.KimiK3TextConfig",
             "AutoModel": "modeling_kimi_k3.KimiK3Model",
@@ -145,7 +187,7 @@ def auto_map(model_type: str) -> dict[str, str]:
 
 def write_processor(folder: Path, settings: Mapping[str, Any]) -> None:
     """Write the processor's code and settings. The release's own entries name files that ours replace."""
-    publish(folder, PROCESSING)
+    publish_beside_model(folder, PROCESSING)
     classes = {"processor_class": "KimiK3Processor", "auto_map": PROCESSOR_MAP}
     path = folder / PROCESSOR_FILE
     path.unlink(missing_ok=True)  # It may be a link into another checkpoint.
