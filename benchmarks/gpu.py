@@ -170,7 +170,7 @@ def time_offloaded_decoding(model: PreTrainedModel, steps: int, resident_speed: 
     absent_per_token = 0.75 * len(pool.layers) * model.config.get_text_config().num_experts_per_token
     max_speed = 1 / (1 / resident_speed + absent_per_token * min(copy_seconds, cpu_seconds))
     rates = f"link {expert_bytes / copy_seconds / 1e9:.0f} GB/s, CPU {expert_bytes / cpu_seconds / 1e9:.0f} GB/s"
-    print_row("A quarter of the experts on the card", f"{speed:.1f} tokens/s", speed / max_speed, 0.8, rates)
+    print_row("A quarter of the experts on the GPU", f"{speed:.1f} tokens/s", speed / max_speed, 0.8, rates)
 
 
 def check_output(model: PreTrainedModel, torch_model: PreTrainedModel) -> None:

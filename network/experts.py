@@ -121,7 +121,7 @@ class PackedExperts(OpsModule, HasAdapterSites):
         return f"{self.num_experts} x MXFP4, for LoRA on w1, w2 and w3"
 
     def _replicate_for_data_parallel(self) -> nn.Module:
-        raise ValueError("DataParallel cannot copy MXFP4 experts. Use torchrun, or one card in CUDA_VISIBLE_DEVICES")
+        raise ValueError("DataParallel cannot copy MXFP4 experts. Use torchrun, or one GPU in CUDA_VISIBLE_DEVICES")
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
         self.on_gpu = None  # The next pass sees where the layer is.

@@ -14,7 +14,7 @@ from ..internals.torch import is_any_autocast_enabled
 from ..weights.banks import Bank, FloatBank, FrozenBank, StackedBank
 from ..weights.formats import PackedMatrix
 from . import reference, reference_kda, reference_mla
-from .backends import KERNEL_DTYPES, Op, logger, needs_gradients
+from .backends import KERNEL_DTYPES, Backend, Op, logger, needs_gradients
 from .cpu_backend import CpuBackend, cpu_kernels
 from .gradients import ExpertProduct, Product
 from .reference import RoutingRule
@@ -69,7 +69,8 @@ class Ops:
     def choose(self, op: Op, *operands: Any) -> Op:
         """Return the function that takes this call. `Backend.kernel_for` describes the operands."""
         if operands[0].numel():
-            for backend in self.cpu, self.gpu:
+            backends: tuple[Backend | None, ...] = self.cpu, self.gpu
+            for backend in backends:
                 kernel = None if backend is None else backend.kernel_for(op, operands)
                 if kernel is not None:
                     return kernel
