@@ -23,10 +23,9 @@ from ..network.linear import PackedLinear
 from ..network.mla import LatentAttention
 from ..network.moe import LatentMoE
 from ..weights.formats import INT4, INT8, SLAB_VALUES, Format, PackedMatrix
-from ..weights.headers import DTYPE_NAMES, DTYPES, CheckpointError, StoredTensor
+from ..weights.headers import DTYPE_NAMES, DTYPES, LENGTH_BYTES, CheckpointError, StoredTensor
 
 ALIGNMENT = 64  # This is a cache line.
-LENGTH_BYTES = 8  # A safetensors file starts with the length of its JSON header.
 COPY_BYTES = 1 << 24  # A tensor that is not rounded is copied in pieces of this size.
 
 

@@ -10,10 +10,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from ..tokenization_kimi import TikTokenTokenizer
+from ..training.loss import IGNORE_INDEX
 from . import corpus, stories
 from .chats import ChatWriter
-
-IGNORE_INDEX = -100  # The loss skips the positions that have this label.
 
 TEXT_ROWS = 5
 TEXT_LENGTH = 256

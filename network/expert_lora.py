@@ -7,7 +7,7 @@ has a block, or of which all share the only one.
 """
 
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -91,7 +91,7 @@ def active_adapters(
     """Return the active adapters at a site, which has none unless PEFT has wrapped it. Each matrix is `prepare`d."""
     if site is None or isinstance(site, AdapterSite):
         return []
-    num_blocks = site.get_base_layer().num_blocks
+    num_blocks = wrapped_site(site).num_blocks
     adapters = []
     for factors in peft.active_factors(site):
         if peft.has_adapter_names(site):
@@ -101,6 +101,10 @@ def active_adapters(
         b = prepare(factors.b.weight).reshape(num_blocks, -1, rank)
         adapters.append(ExpertAdapter(a, b, factors.scaling, factors.dropout))
     return adapters
+
+
+def wrapped_site(wrapper: peft.PeftLayer) -> AdapterSite:
+    return cast("AdapterSite", peft.base_layer(wrapper))
 
 
 def prepare_wrapper(wrapper: peft.PeftLayer) -> None:
@@ -118,7 +122,7 @@ def initialize_adapter(wrapper: peft.PeftLayer, adapter: str) -> None:
     """Rescale a new `A`, which PEFT has drawn as if one expert read the inputs of all the blocks."""
     if not peft.is_plain_lora(wrapper, adapter):
         raise ValueError(PLAIN_LORA_ONLY)
-    site = wrapper.get_base_layer()
+    site = wrapped_site(wrapper)
     a = peft.lora_factors(wrapper, adapter).a.weight
     default_bound = site.in_channels**-0.5
     if not a.is_meta and a.abs().max() <= 1.01 * default_bound:

@@ -33,7 +33,7 @@ def check_modules_to_save(model: nn.Module) -> None:
 
 def guard_merging(model: nn.Module) -> None:
     """If PEFT cannot merge some layer, make it refuse at the first, or half of the adapter would be gone by then."""
-    layers: list[peft.PeftLayer] = [module for module in model.modules() if peft.is_peft_layer(module)]
-    if any(isinstance(layer.get_base_layer(), AdapterSite | PackedLinear) for layer in layers):
+    layers = peft.peft_layers(model).values()
+    if any(isinstance(peft.base_layer(layer), AdapterSite | PackedLinear) for layer in layers):
         for layer in layers:
             peft.replace_merge(layer, refuse_merge)
