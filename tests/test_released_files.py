@@ -44,6 +44,7 @@ def test_a_cache_file(released, backend):
 
 
 @pytest.mark.parametrize("name", ADAPTERS)
+@pytest.mark.mostly_slow
 def test_adapters_and_the_cache_files_made_with_them(released, backend, name):
     model = PeftModel.from_pretrained(load(released / "attached", backend=backend), released / name)
     assert_logits(model, released, name)

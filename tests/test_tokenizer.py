@@ -94,6 +94,7 @@ def test_a_million_of_one_character_round_trips(tokenizer, character):
 
 @settings(derandomize=True, deadline=None, database=None)
 @given(st.lists(st.text() | st.sampled_from(["<|open|>", "<|sep|>", "[EOS]", " .", " n't", " "])).map("".join))
+@pytest.mark.slow
 def test_round_trip_is_exact_under_every_decode_option(text):
     tokenizer = small_tokenizer()
     ids = tokenizer.encode(text)

@@ -37,6 +37,7 @@ def test_chats_with_edits_in_mid_history(model, seed, budget):
     assert store.reused_tokens
 
 
+@pytest.mark.slow
 def test_what_is_reused(model):
     store, passes = model.prefix_store(), []
     system, question, other = (random_ids(length, seed=length).tolist() for length in (30, 10, 12))

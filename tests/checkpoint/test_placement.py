@@ -179,6 +179,7 @@ def test_a_map_is_followed_and_nothing_is_written(copied, tmp_path):
 
 @pytest.mark.parametrize("kind", [KimiK3ForCausalLM, KimiK3Model])
 @pytest.mark.parametrize("prefix", ["", "model.", "language_model.model."])
+@pytest.mark.mostly_slow
 def test_each_class_takes_each_spelling_of_a_map(checkpoint, kind, prefix):
     model = kind.from_pretrained(checkpoint(), device_map={f"{prefix}layers.1.block_sparse_moe.experts": "disk"})
     assert model.memory_report().experts.on_disk == 12 * EXPERT_BYTES

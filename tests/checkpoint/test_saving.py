@@ -20,6 +20,7 @@ def shard_digests(folder):
 
 
 @pytest.mark.parametrize("preset", TINY_PRESETS)
+@pytest.mark.mostly_slow
 def test_saving_writes_the_released_layout_back(checkpoint, preset, tmp_path):
     source, ids = checkpoint(preset), random_ids(1, 7)
     model = load(source, "auto")

@@ -99,6 +99,7 @@ def test_tensors_have_the_released_dtypes():
 @pytest.mark.parametrize(
     ("question", "expected"), [("Hello", "Hello!"), ("Who are you?", "demo model"), ("Tell me a story", " upon a time")]
 )
+@pytest.mark.mostly_slow
 def test_small_talk(ask, question, expected, options):
     message = ask(question, **options)
     assert expected in message["content"]

@@ -116,6 +116,7 @@ def test_later_steps_leave_a_pending_gradient_alone(checkpoint, trained, later):
     assert torch.equal(*found)
 
 
+@pytest.mark.slow
 def test_callers_on_several_threads_get_their_own_answers(checkpoint):
     model, prompts = load(checkpoint(), backend="cpu"), [random_ids(1, 4, seed=seed) for seed in range(6)]
     alone = [greedy(model, ids, 20) for ids in prompts]

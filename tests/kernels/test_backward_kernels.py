@@ -100,6 +100,7 @@ def test_short_conv(seed):
 
 @pytest.mark.parametrize("tokens", [1, 2, 3, 16, 17, 128])
 @pytest.mark.parametrize("case", ["random", "fast decay", "alike keys", "packed"])
+@pytest.mark.mostly_slow
 def test_delta_rule(tokens, case):
     shape = 2, tokens, 3, 20
     q, v, k = torch.randn(shape), torch.randn(shape), torch.randn(shape)

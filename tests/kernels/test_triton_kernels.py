@@ -97,6 +97,7 @@ def test_a_slot_beyond_four_gigabytes():
 
 
 @each_dtype
+@pytest.mark.slow
 def test_real_rows_decode_exactly(reference, dtype):
     real = load_file(reference / "mxfp4_real_rows.safetensors")
     matrix = PackedMatrix(MXFP4, real["weight_packed"], real["weight_scale"]).to(CARD)
@@ -115,6 +116,7 @@ def test_every_code_under_every_scale():
 
 @each_dtype
 @each_format
+@pytest.mark.mostly_slow
 def test_folding_a_packed_projection(dtype, format):
     weight = PackedMatrix.quantize(torch.randn(3 * (24 + 19), 64), format)
     check("absorb_query", torch.randn(2, 3, 3, 24 + 5).to(dtype), weight, 24)
@@ -140,6 +142,7 @@ def test_rows(dtype, width):
 
 @each_dtype
 @pytest.mark.parametrize(("dim", "taps", "bound"), [(128, 4, -5.0), (24, 3, None), (5, 2, -5.0)])
+@pytest.mark.mostly_slow
 def test_a_kda_step(dtype, dim, taps, bound):
     inputs = [*torch.randn(4, 2, 1, 3 * dim).to(dtype), torch.randn(2, 1, 3).to(dtype)]
     state = [*torch.randn(3, 2, taps - 1, 3 * dim), torch.randn(2, 3, dim, dim)]

@@ -191,6 +191,7 @@ def test_situ_without_its_betas():
 
 
 @pytest.mark.parametrize("preset", ["tiny", "tiny-packed"])
+@pytest.mark.slow
 def test_lora_reaches_every_projection_even_those_that_a_fast_path_reads(checkpoint, preset):
     torch.manual_seed(0)
     settings = LoraConfig(target_modules="all-linear", init_lora_weights=False, task_type="CAUSAL_LM", lora_alpha=1)

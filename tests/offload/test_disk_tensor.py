@@ -136,6 +136,7 @@ def test_pickles_and_safetensors_hold_the_values(pair, tmp_path):
 
 
 @pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.slow
 def test_training_and_merging(pair, tmp_path, lora):
     results, rows = [], [{"input_ids": row, "labels": row} for row in IDS]
     for model in pair:

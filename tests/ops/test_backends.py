@@ -29,6 +29,7 @@ def test_every_op_has_a_cpu_kernel_with_the_signature_of_its_reference():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("preset", TINY_PRESETS)
+@pytest.mark.mostly_slow
 def test_generating_uses_kernels_alone_and_replays_its_steps(checkpoint, monkeypatch, preset, dtype):
     choose, on_kernel = Ops.choose, {}
 

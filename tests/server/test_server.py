@@ -93,6 +93,7 @@ def test_the_reply_is_that_of_generate(client):
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.mostly_slow
 def test_streamed_and_whole_replies_are_the_same(client, seed):
     halves = {str(token): 100 for token in TOKENIZER.encode("é海")}  # so that characters are often cut or broken
     options = {
@@ -148,6 +149,7 @@ def test_sampling_follows_the_distribution(settings, shares):
     assert (drawn.bincount(minlength=4) / 3000).tolist() == pytest.approx(shares, abs=0.03)
 
 
+@pytest.mark.slow
 def test_32_streams_give_the_answers_that_they_get_alone(client):
     choices, sizes = random.Random(0), []
     words = ["the", "old", "garden", "was", "dark", "and", "she", "said", "nothing"]
