@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import json
 import re
 import shutil
@@ -77,16 +78,14 @@ def write_checkpoint(
     max_shard_size: int | str,
     variant: str | None,
 ) -> None:
-    """Write the weights, the configs and the code, and then delete the shards that are left of an older checkpoint."""
+    """Write the weights, the configs and the code. They replace an older checkpoint, and all its shards, at once."""
     tensors = tensors_to_store(model, state_dict)
     check_loadable(model, tensors)
-    with staged_with_code(folder) as scratch:
-        old_files = weight_files(folder, variant)
+    old_files = functools.partial(weight_files, folder, variant)
+    # Listing the old files is also a check, so that a damaged index is reported before the work and not after it.
+    with staged_with_code(folder, obsolete=old_files, check=old_files) as scratch:
         write_configs(model, scratch)
         write_shards(scratch, tensors, max_shard_size, variant)
-        new_files = {path.name for path in scratch.iterdir()}
-    for name in old_files - new_files:
-        (folder / name).unlink()
 
 
 def tensors_to_store(model: PreTrainedModel, state_dict: Mapping[str, Tensor]) -> dict[str, Tensor]:

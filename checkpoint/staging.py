@@ -1,40 +1,33 @@
-"""Replacing the files of a checkpoint's folder: new ones are staged first, and unused code of ours is removed."""
+"""Replacing the files of a checkpoint's folder together with its code."""
 
 import contextlib
-import os
-import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
+from ..files.staging import staged
 from ..publisher import MODELING, check_destination, is_as_published, needed_files, publish
 
 SCRATCH_PREFIX = ".writing-"
 
 
 @contextlib.contextmanager
-def staged(folder: Path) -> Iterator[Path]:
-    """Give a scratch folder, whose files are renamed into `folder` once all are written.
+def staged_with_code(
+    folder: Path,
+    obsolete: Callable[[], Iterable[str]] = tuple,
+    check: Callable[[], object] = tuple,
+) -> Iterator[Path]:
+    """Stage files as `staged` does, and bring the folder's code up to date in the same step."""
 
-    A rename leaves a mapped file's bytes alone, and replaces a link rather than what it points to. A failure
-    before then changes nothing.
-    """
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=SCRATCH_PREFIX, dir=folder) as scratch:
-        yield Path(scratch)
-        for path in sorted(path for path in Path(scratch).rglob("*") if not path.is_dir()):
-            target = folder / path.relative_to(scratch)
-            target.parent.mkdir(exist_ok=True)
-            os.replace(path, target)
+    def obsolete_with_code() -> list[str]:
+        return [*obsolete(), *unused_code(folder)]
 
+    def check_with_code() -> None:
+        check()
+        check_destination(folder)
 
-@contextlib.contextmanager
-def staged_with_code(folder: Path) -> Iterator[Path]:
-    """Stage files as `staged` does, and bring the folder's code up to date with them."""
-    check_destination(folder)
-    with staged(folder) as scratch:
+    with staged(folder, obsolete_with_code, check_with_code) as scratch:
         publish(scratch)
         yield scratch
-    remove_unused_code(folder)
 
 
 def update_code(folder: Path) -> None:
@@ -43,8 +36,8 @@ def update_code(folder: Path) -> None:
         pass
 
 
-def remove_unused_code(folder: Path) -> None:
-    """Delete the code files that we wrote here and no longer use. One that the user has edited stays."""
+def unused_code(folder: Path) -> Iterator[str]:
+    """Name the code files that we wrote here and no longer use. One that the user has edited is not among them."""
     in_use = needed_files(MODELING)
     for path in [*folder.glob("*.py"), *folder.glob("*/*.py")]:
         name = path.relative_to(folder).as_posix()
@@ -52,8 +45,5 @@ def remove_unused_code(folder: Path) -> None:
         is_borrowed = path.parent != folder and path.parent.is_symlink()
         if name in in_use or is_borrowed or not path.is_file():
             continue
-        contents = path.read_bytes()
-        if is_as_published(name, contents):
-            path.unlink()
-            if not any(path.parent.iterdir()):
-                path.parent.rmdir()
+        if is_as_published(name, path.read_bytes()):
+            yield name
