@@ -7,7 +7,7 @@ expands it inside the model. Repeating it here lets masks, labels and caches kee
 
 import json
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,9 +16,10 @@ from torch import Tensor
 from transformers import BatchFeature, ProcessorMixin
 
 from .chat.chat_format import IMAGE_PLACEHOLDER, image_parts
-from .chat.images import DEFAULT_SETTINGS, MERGE_SIZE, ImageProcessor, LazyImage
+from .chat.image_settings import DEFAULT_SETTINGS, FIXED_SETTINGS, IMAGE_KEYWORDS, MERGE_SIZE, settings_in
+from .chat.images import ImageProcessor, LazyImage
 from .chat.messages import Conversations, Message, as_batch
-from .internals.transformers import find_optional_file
+from .internals.transformers import find_optional_file, is_loaded_by_pipeline
 from .publisher import PROCESSOR_FILE
 from .tokenization_kimi import TikTokenTokenizer
 
@@ -26,9 +27,19 @@ MEDIA_PAD = "<|media_pad|>"
 IMAGE_PROMPT = "<|media_begin|>image {width}x{height}<|media_content|>" + MEDIA_PAD + "<|media_end|>"
 IMAGE_SOURCE_KEYS = ("image", "image_url", "url", "path", "base64")  # A content part holds its image under one of them.
 
-HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "token", "revision", "subfolder")
+HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "token", "revision", "subfolder")
 TOKENIZER_OPTIONS = ("padding_side", "truncation_side", "model_max_length", "split_special_tokens")
-PADDING_OPTIONS = ("padding", "padding_side", "truncation", "max_length", "pad_to_multiple_of", "return_attention_mask")
+# These choose the code or configure a model. Programs often pass one set of keywords to a model and its processor.
+LOADER_OPTIONS = frozenset(
+    {"trust_remote_code", "code_revision", "name_or_path", "use_fast", "backend", "config", "dtype", "torch_dtype"}
+    | {"device_map", "max_memory", "attn_implementation", "quantization_config", "low_cpu_mem_usage", "use_safetensors"}
+)
+PADDING_OPTIONS = frozenset(
+    {"padding", "padding_side", "truncation", "max_length", "pad_to_multiple_of", "verbose"}
+    | {"return_attention_mask", "return_token_type_ids", "return_special_tokens_mask", "return_length"}
+)
+TEXT_OPTIONS = ("split_special_tokens", "allow_special_tokens")
+OPTION_GROUPS = ("processor_kwargs", "text_kwargs", "images_kwargs", "common_kwargs")  # Each holds more keywords.
 
 # One prompt's `input_ids`, and perhaps its `assistant_masks`, with no padding and a single pad token for each image.
 EncodedPrompt = Mapping[str, list[int]]
@@ -64,12 +75,15 @@ class KimiK3Processor(ProcessorMixin):
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: str | os.PathLike[str], **kwargs: Any) -> "KimiK3Processor":
-        """Load a processor. Keywords such as `in_patch_limit` change an image setting, and a model's are ignored."""
+        """Load a processor. Keywords such as `in_patch_limit` change an image setting."""
         hub_options = _pop_options(kwargs, HUB_OPTIONS)
         settings = _read_image_settings(pretrained_model_name_or_path, hub_options)
-        settings |= _pop_options(kwargs, DEFAULT_SETTINGS)
-
+        settings |= _pop_options(kwargs, [*DEFAULT_SETTINGS, *FIXED_SETTINGS])
         tokenizer_options = _pop_options(kwargs, TOKENIZER_OPTIONS)
+        if not is_loaded_by_pipeline(kwargs):
+            # The Auto classes add private keywords of their own.
+            _refuse_keywords([key for key in kwargs if key not in LOADER_OPTIONS and not key.startswith("_")])
+
         tokenizer = TikTokenTokenizer.from_pretrained(pretrained_model_name_or_path, **hub_options, **tokenizer_options)
         # `generate` needs a batch to be padded on the left, so that is the default here.
         tokenizer.padding_side = tokenizer.init_kwargs.get("padding_side", "left")
@@ -96,6 +110,8 @@ class KimiK3Processor(ProcessorMixin):
 
         `images` is one source that `LazyImage` takes, or lists of them, which may be nested.
         """
+        kwargs = _flatten_options(kwargs)
+        return_tensors = kwargs.pop("return_tensors", return_tensors)
         if messages is not None and text is None:
             defaults: dict[str, Any] = {
                 "add_generation_prompt": not kwargs.get("continue_final_message"),
@@ -125,7 +141,8 @@ class KimiK3Processor(ProcessorMixin):
         An image part that holds no image takes the next of `images`.
         """
         kwargs["chat_template"] = chat_template
-        kwargs.update(processor_kwargs or {})
+        kwargs = _flatten_options(kwargs | dict(processor_kwargs or {}))
+        return_tensors = kwargs.pop("return_tensors", return_tensors)
         if not tokenize:
             return self.tokenizer.apply_chat_template(conversation, tokenize=False, **kwargs)
 
@@ -149,6 +166,9 @@ class KimiK3Processor(ProcessorMixin):
     ) -> BatchFeature:
         """Encode plain texts, with the next image's prompt in place of each `image_token`."""
         padding_options = _pop_padding_options(kwargs)
+        # Callers pass None or False for what they do not want, such as `videos`.
+        _refuse_keywords([key for key, value in kwargs.items() if key not in TEXT_OPTIONS and value])
+        text_options = _pop_options(kwargs, TEXT_OPTIONS)
         num_placeholders = sum(text.count(self.image_token) for text in texts)
         if num_placeholders != len(sources):
             raise ValueError(
@@ -163,11 +183,11 @@ class KimiK3Processor(ProcessorMixin):
         prompts = []
         for text in texts:
             first_piece, *pieces_after_images = text.split(self.image_token)
-            token_ids = self.tokenizer.encode(first_piece, **kwargs)
+            token_ids = self.tokenizer.encode(first_piece, **text_options)
             for piece in pieces_after_images:
                 # An image's prompt needs its control tokens, even if the tokenizer's default is to keep them as text.
                 token_ids += self.tokenizer.encode(next(remaining_images).prompt, split_special_tokens=False)
-                token_ids += self.tokenizer.encode(piece, **kwargs)
+                token_ids += self.tokenizer.encode(piece, **text_options)
             prompts.append({"input_ids": token_ids})
         return self._collate(prompts, images, padding_options, return_tensors)
 
@@ -225,14 +245,35 @@ def _repeat_each(values: Sequence[int], counts: Sequence[int]) -> list[int]:
 
 def _read_image_settings(name_or_path: str | os.PathLike[str], hub_options: Mapping[str, Any]) -> dict[str, Any]:
     """Return the settings in a checkpoint's preprocessor_config.json. A text-only checkpoint may have no such file."""
-    path = find_optional_file(name_or_path, PROCESSOR_FILE, **hub_options)
+    # transformers would take a broken link for a missing file.
+    local = Path(name_or_path, hub_options.get("subfolder") or "", PROCESSOR_FILE)
+    path = local if os.path.lexists(local) else find_optional_file(name_or_path, PROCESSOR_FILE, **hub_options)
     if path is None:
         return {}
     try:
         config = json.loads(Path(path).read_bytes())
-        return dict(config.get("media_proc_cfg", {}))
-    except (ValueError, TypeError, AttributeError) as error:
-        raise ValueError(f"{path} is not a JSON object with the settings under media_proc_cfg: {error}") from error
+        if not isinstance(config, dict):
+            raise ValueError("it must hold a JSON object")
+        return settings_in(config)
+    except ValueError as error:
+        raise ValueError(f"{path} cannot be read: {error}") from error
+
+
+def _refuse_keywords(names: Collection[str]) -> None:
+    if names:
+        raise ValueError(
+            f"The processor does not take {', '.join(sorted(names))} here. "
+            f"Its image settings go to from_pretrained, and are {', '.join(DEFAULT_SETTINGS)}"
+        )
+
+
+def _flatten_options(kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a call's keywords together with those that it passes in groups, and refuse any that are about images."""
+    options = dict(kwargs)
+    for group in OPTION_GROUPS:
+        options.update(options.pop(group, None) or {})
+    _refuse_keywords(options.keys() & IMAGE_KEYWORDS - {"return_tensors"})
+    return options
 
 
 def _pop_options(kwargs: dict[str, Any], keys: Iterable[str]) -> dict[str, Any]:
@@ -241,9 +282,6 @@ def _pop_options(kwargs: dict[str, Any], keys: Iterable[str]) -> dict[str, Any]:
 
 def _pop_padding_options(kwargs: dict[str, Any]) -> dict[str, Any]:
     """Take the options for padding and truncation out of a call's keywords, to apply once the images are expanded."""
-    for key in DEFAULT_SETTINGS:
-        if key in kwargs:
-            raise ValueError(f"{key} is a setting of the processor: pass it to from_pretrained")
     kwargs.pop("add_special_tokens", None)  # This tokenizer has none to add.
     return _pop_options(kwargs, PADDING_OPTIONS)
 
@@ -269,11 +307,14 @@ def _find_sources(messages: Sequence[Message], separate_sources: Iterator[object
 
 def _find_source(part: Mapping[str, Any], separate_sources: Iterator[object]) -> object:
     """Return the image that a content part holds, or else the next of those that were passed as `images=`."""
+    _refuse_keywords([key for key, value in part.items() if key in IMAGE_KEYWORDS and value is not None])
     for key in IMAGE_SOURCE_KEYS:
         source = part.get(key)
         if source is None:
             continue
         if isinstance(source, Mapping):  # This is OpenAI's form, or that of the datasets library.
+            if source.get("detail") == "low":
+                raise ValueError("An image cannot have detail='low'. Load the processor with a lower in_patch_limit")
             source = source.get("url") or source.get("bytes") or source.get("path")
         if key == "base64" and not str(source).startswith("data:"):
             return f"data:;base64,{source}"

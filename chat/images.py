@@ -1,6 +1,7 @@
 """Reading an image, and cutting it into the patches that the vision tower takes. Only this file needs Pillow."""
 
 import contextlib
+import copy
 import io
 import math
 import os
@@ -17,18 +18,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..publisher import write_processor
+from .image_settings import DEFAULT_SETTINGS, MERGE_SIZE, check_values, draw_background, refuse_unsupported
 
 try:
     from PIL import ExifTags, Image, ImageOps
 except ImportError:
     Image = None  # type: ignore[assignment]
-
-# A square of patches with this side becomes one token. The config's file has the same number, but is not imported,
-# because saving a processor would then replace that file beside a model of another version.
-MERGE_SIZE = 2
-
-# These are the released values of the settings that `ImageProcessor` describes.
-DEFAULT_SETTINGS: dict[str, Any] = {"in_patch_limit": 65536, "patch_limit_on_one_side": 512, "patch_size": 14}
 
 MAX_PIXELS = 1 << 27
 # Pillow would start another program for some of the other formats that it knows.
@@ -37,10 +32,8 @@ URL_PREFIXES = ("data:", "http://", "https://", "file://")
 URL_TIMEOUT_SECONDS = 60
 MAX_CHANNELS = 4
 
-# The model was trained with a chessboard behind whatever is transparent.
-CHESSBOARD_SQUARE_PIXELS = 8
-CHESSBOARD_LIGHT = 255
-CHESSBOARD_DARK = 180
+# Pillow garbles these modes when it resizes them, or loses their alpha, so they are converted first.
+SAFER_MODES = {"PA": "RGBA", "LAB": "RGB", "La": "LA", "RGBa": "RGBA"}
 
 
 class LazyImage:
@@ -67,13 +60,18 @@ class LazyImage:
             raise ValueError(f"{self.description} has {width} x {height} pixels. The limit is {MAX_PIXELS:,}")
 
     def decode(self) -> "Image.Image":
-        """Return the pixels upright, as RGB, or as RGBA if there is transparency. A caller's image is not changed."""
+        """Return the pixels upright, with values from 0 to 255. A caller's image is not changed.
+
+        The image keeps its mode, since the release resizes before it converts, and the result depends on the mode.
+        """
         with self._explaining_errors():
             self.image.load()
             image = _apply_orientation(self.image)
             if image.mode.startswith(("I", "F")):
-                image = _scale_grey_to_bytes(image)
-            return image.convert("RGBA" if image.has_transparency_data else "RGB")
+                return _limit_grey_to_bytes(image)
+            if image.mode in SAFER_MODES:
+                return image.convert(SAFER_MODES[image.mode])
+            return image
 
     @contextlib.contextmanager
     def _explaining_errors(self) -> Iterator[None]:
@@ -136,10 +134,13 @@ def _apply_orientation(image: "Image.Image") -> "Image.Image":
     return image
 
 
-def _scale_grey_to_bytes(image: "Image.Image") -> "Image.Image":
-    """Scale a grey image of 16 or 32 bits to 8 bits, where Pillow's own conversion would clip it."""
+def _limit_grey_to_bytes(image: "Image.Image") -> "Image.Image":
+    """Scale a grey image of 16 or 32 bits to 8, where the release would turn nearly all of it white or black."""
     values = np.asarray(image)
     white = _find_white_level(image.mode, values)
+    if white == 255:
+        # Pillow misreads the other byte orders of 16 bits when it resizes them.
+        return image.convert("I") if image.mode in ("I;16B", "I;16N") else image
     grey = Image.fromarray(np.rint(values * np.float32(255 / white)).astype(np.uint8))
     if "transparency" in image.info:
         grey.putalpha(Image.fromarray(values != image.info["transparency"]))
@@ -147,13 +148,8 @@ def _scale_grey_to_bytes(image: "Image.Image") -> "Image.Image":
 
 
 def _find_white_level(mode: str, values: np.ndarray) -> int:
-    """Return the value that means white. The 32-bit modes fix none, so take the lowest usual one that fits."""
-    if mode.startswith("I;16"):
-        usual_levels = [65535]
-    elif mode == "F":
-        usual_levels = [1, 255, 65535]
-    else:
-        usual_levels = [255, 65535]
+    """Return the value that means white. These modes fix none, so take the lowest usual one that fits."""
+    usual_levels = [1, 255, 65535] if mode == "F" else [255, 65535]
     min_value = values.min()
     max_value = values.max()
     for level in usual_levels:
@@ -162,35 +158,49 @@ def _find_white_level(mode: str, values: np.ndarray) -> int:
     raise ValueError(f"its values run from {min_value} to {max_value}. Scale them to bytes")
 
 
-def _blend_onto_chessboard(image: "Image.Image") -> "Image.Image":
-    """Turn RGBA into RGB. The square at the top left is a light one."""
-    is_odd_row = np.arange(image.height) // CHESSBOARD_SQUARE_PIXELS % 2 == 1
-    is_odd_column = np.arange(image.width) // CHESSBOARD_SQUARE_PIXELS % 2 == 1
-    is_dark = is_odd_row[:, None] ^ is_odd_column
-    board = Image.fromarray(np.where(is_dark, np.uint8(CHESSBOARD_DARK), np.uint8(CHESSBOARD_LIGHT)))
-    return Image.alpha_composite(board.convert("RGBA"), image).convert("RGB")
+def _to_rgb(image: "Image.Image", background_config: Mapping[str, Any] | None) -> "Image.Image":
+    """Convert an image to RGB, with a background behind whatever is transparent."""
+    # The release takes an RGB image as it is, even if that names one of its colours as transparent.
+    has_transparency = image.mode in ("RGBA", "LA") or (image.mode != "RGB" and "transparency" in image.info)
+    if not has_transparency:
+        return image.convert("RGB")
+    image = image.convert("RGBA")
+    if background_config is None:
+        return image.convert("RGB")
+
+    # The release blends in float32 and rounds down. Pillow's own blending rounds to the nearest.
+    pixels = np.asarray(image)
+    opacity = pixels[..., 3:].astype(np.float32) / 255
+    blended = opacity * pixels[..., :3]
+    blended += (1 - opacity) * draw_background(background_config, *image.size)[..., None]
+    return Image.fromarray(blended.astype(np.uint8))
 
 
 class ImageProcessor:
     """Scales an image down to the limits, pads it to whole tokens, and cuts it into square patches.
 
-    `settings` are those under `media_proc_cfg` in preprocessor_config.json. Three of them count, and any others are
-    only saved again:
+    `settings` are those under `media_proc_cfg` in preprocessor_config.json:
 
     - `patch_size` is the side of a patch, in pixels.
     - `in_patch_limit` is the number of patches above which an image is scaled down.
     - `patch_limit_on_one_side` is the same limit for its width and for its height.
+    - `image_mean` and `image_std` normalize each colour, once it runs from 0 to 1.
+    - `transparent_bg_config` describes the background. With None, transparency is dropped.
+    - `transparent_bg_fill_stage` says whether the background is filled in before or after scaling.
+
+    An unsupported setting is refused only when an image comes, so that the checkpoint still serves for text.
     """
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
-        self.settings = DEFAULT_SETTINGS | dict(settings)
-        for key in DEFAULT_SETTINGS:
-            value = self.settings[key]
-            if not isinstance(value, int) or value < 1:
-                raise ValueError(f"media_proc_cfg.{key} is {value!r}, and must be a positive integer")
+        self.settings = copy.deepcopy(DEFAULT_SETTINGS | dict(settings))
+        check_values(self.settings)
         self.in_patch_limit: int = self.settings["in_patch_limit"]
         self.patch_limit_on_one_side: int = self.settings["patch_limit_on_one_side"]
         self.patch_size: int = self.settings["patch_size"]
+        self.image_mean: list[float] = self.settings["image_mean"]
+        self.image_std: list[float] = self.settings["image_std"]
+        self.transparent_bg_config: dict[str, Any] | None = self.settings["transparent_bg_config"]
+        self.transparent_bg_fill_stage: str = self.settings["transparent_bg_fill_stage"]
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], **kwargs: Any) -> None:
         # The attributes may have been changed since the settings were read.
@@ -216,10 +226,13 @@ class ImageProcessor:
         return math.ceil(width / self.token_side) * math.ceil(height / self.token_side)
 
     def to_patches(self, image: "Image.Image") -> Tensor:
-        """Turn a result of `LazyImage.decode` into `[rows, columns, 3, patch_size, patch_size]`, from -1 to 1."""
+        """Turn a result of `LazyImage.decode` into normalized patches, `[rows, columns, 3, patch_size, patch_size]`."""
+        refuse_unsupported(self.settings)
+        if self.transparent_bg_fill_stage == "before_resize":
+            image = _to_rgb(image, self.transparent_bg_config)
+        # For a palette or a single bit, Pillow takes the nearest pixel whatever the filter, and so does the release.
         image = image.resize(self.scaled_size(*image.size), Image.Resampling.BICUBIC)
-        if image.mode == "RGBA":
-            image = _blend_onto_chessboard(image)
+        image = _to_rgb(image, self.transparent_bg_config)
 
         pixels = torch.from_numpy(np.array(image))  # [height, width, 3]
         right_padding = -image.width % self.token_side
@@ -229,4 +242,6 @@ class ImageProcessor:
         # This gives [rows, patch_size, columns, patch_size, 3].
         pixels = pixels.unflatten(1, (-1, self.patch_size)).unflatten(0, (-1, self.patch_size))
         patches = pixels.permute(0, 2, 4, 1, 3).contiguous()
-        return patches.float().div_(127.5).sub_(1)
+        mean = torch.tensor(self.image_mean, device="cpu").view(3, 1, 1)
+        std = torch.tensor(self.image_std, device="cpu").view(3, 1, 1)
+        return patches.float().div_(255).sub_(mean).div_(std)

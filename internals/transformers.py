@@ -134,3 +134,8 @@ class GenerationHooks(GenerationMixin):
 def find_optional_file(name_or_path: str | os.PathLike[str], filename: str, **hub_options: Any) -> str | None:
     """Return the local path of a file in a folder or a Hub repository, or None if it has no such file."""
     return cached_file(name_or_path, filename, _raise_exceptions_for_missing_entries=False, **hub_options)
+
+
+def is_loaded_by_pipeline(kwargs: Mapping[str, object]) -> bool:
+    """Tell whether `pipeline` passed these keywords to `from_pretrained`. It gives the model's to every component."""
+    return "_from_pipeline" in kwargs

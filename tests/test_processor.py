@@ -66,12 +66,6 @@ def test_pixels_are_kept_and_padded_with_black(processor, tmp_path):
         assert np.array_equal(seen(processor, source), np.pad(array, ((0, 11), (0, 26), (0, 0))))
 
 
-@pytest.mark.parametrize(("mode", "kind"), [("L", "PNG"), ("1", "PNG"), ("P", "GIF"), ("P", "PNG"), ("CMYK", "JPEG")])
-def test_other_modes(processor, mode, kind):
-    data = encoded(noise(28, 28).convert(mode), kind)
-    assert np.array_equal(seen(processor, data), Image.open(io.BytesIO(data)).convert("RGB"))
-
-
 @pytest.mark.parametrize(
     ("dtype", "value"), [("uint16", 25700), ("int32", 100), ("int32", 25700), ("float32", 100 / 255)]
 )
@@ -165,7 +159,8 @@ from transformers import AutoModelForImageTextToText, AutoProcessor, pipeline
 source, saved, picture = sys.argv[1:]
 AutoProcessor.from_pretrained(source, trust_remote_code=True).save_pretrained(saved)
 AutoModelForImageTextToText.from_pretrained(source, trust_remote_code=True).save_pretrained(saved)
-generator = pipeline("image-text-to-text", model=saved, trust_remote_code=True, dtype=torch.float32)
+loading = {"dtype": torch.float32, "model_kwargs": {"output_loading_info": False}}  # The processor gets these too.
+generator = pipeline("image-text-to-text", model=saved, trust_remote_code=True, **loading)
 generator.save_pretrained(saved + "-again")
 assert AutoProcessor.from_pretrained(saved + "-again", trust_remote_code=True).image_processor.in_patch_limit == 12
 model, processor = generator.model, generator.processor

@@ -77,6 +77,11 @@ def test_the_attention_implementation_and_a_models_own_adapter_are_seen(checkpoi
     assert internals.has_own_adapter(model)
 
 
+def test_a_pipeline_makes_itself_known_to_a_processor():
+    assert "AutoProcessor.from_pretrained(processor, _from_pipeline=" in inspect.getsource(transformers.pipelines)
+    assert internals.is_loaded_by_pipeline({"_from_pipeline": "image-text-to-text"})
+
+
 def test_bitsandbytes_has_the_switch_for_its_cpu_kernel():
     from bitsandbytes.nn import Linear4bit
 
