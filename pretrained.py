@@ -32,6 +32,7 @@ from .training.merging import merge_adapters
 from .training.parallel import DeferredSharding
 from .training.peft_checks import DEFAULT_LORA_TARGETS, check_modules_to_save, check_target_parameters, guard_merging
 from .weights.headers import read_index
+from .weights.packed_tensor import as_attributes
 
 # transformers does not pass `max_memory`, or the map as the user gave it, on to the method that loads the weights.
 CURRENT_REQUEST: ContextVar[MemoryRequest] = ContextVar("current_request")
@@ -84,6 +85,7 @@ class KimiK3PreTrainedModel(LoadingHooks):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
         """Let `to(dtype)` and `half()` leave in float32 what the checkpoints keep so."""
+        self.base_model.runtime.host_memory.check_files()  # A copy would keep a changed shard's values for good.
         named_tensors = (*self.named_parameters(), *self.named_buffers())
         float32_tensors = [tensor for name, tensor in named_tensors if name.endswith(ALWAYS_FLOAT32)]
         protected = {*float32_tensors, *(tensor.grad for tensor in float32_tensors)}
@@ -117,13 +119,13 @@ class KimiK3PreTrainedModel(LoadingHooks):
 
     def close(self) -> None:
         """Let go of every weight, mapping and file handle, as dropping the model does. It cannot run afterwards."""
+        self.base_model.runtime.close()
         self.to("meta")
         for module in self.modules():
             if isinstance(module, PackedExperts | PackedLinear):
                 module.drop_weights()
             elif isinstance(module, KimiK3PreTrainedModel):
                 module.carried_tensors = {}
-        self.base_model.runtime.close()
 
     # Adapters
 
@@ -143,6 +145,7 @@ class KimiK3PreTrainedModel(LoadingHooks):
 
         If rounding to the weights' formats would lose much of an adapter, it raises and changes nothing.
         """
+        self.base_model.runtime.check_weights()
         merge_adapters(self, allow_rounding)
         return self
 
@@ -230,6 +233,15 @@ class KimiK3PreTrainedModel(LoadingHooks):
     def _save_to_state_dict(self, destination: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         destination.update({prefix + name: tensor for name, tensor in self.carried_tensors.items()})
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            carried_tensors = vars(self).get("carried_tensors", {})
+            if not any(key.startswith(f"{name}.") for key in carried_tensors):
+                raise
+        return as_attributes(carried_tensors, name)
 
     def save_pretrained(
         self,

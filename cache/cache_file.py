@@ -12,16 +12,25 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from ..configuration_kimi_k3 import KDA
+from ..internals import peft
+from .expert_hashes import hash_experts
 from .fingerprint import hash_tensor, identify
 from .layers import KDAState
-from .snapshots import UNKNOWN_ID, Snapshot
+from .snapshots import Snapshot, has_images
 
 FORMAT = "kimi-k3-cache"
-FORMAT_VERSION = "1"
+FORMAT_VERSION = "2"
 LATENTS = "latents"
 
 # An error describes a mismatch in each entry of `identify` with these words.
-MISMATCHES = {"dtype": "another dtype", "model": "other weights or another config", "adapter": "other adapters"}
+MISMATCHES = {
+    "dtype": "another dtype",
+    "model": "other weights or another config",
+    "adapter": "other adapters",
+    "other_adapters": "other adapters",
+}
+# The versions that can be read, and the entries of the identity that a file of each has.
+IDENTITY_KEYS = {"1": ("dtype", "model", "adapter"), FORMAT_VERSION: (*MISMATCHES, "experts")}
 
 
 def write_snapshot(snapshot: Snapshot, path: str | os.PathLike[str], model: PreTrainedModel) -> None:
@@ -41,6 +50,7 @@ def write_snapshot(snapshot: Snapshot, path: str | os.PathLike[str], model: PreT
         "version": FORMAT_VERSION,
         "checksum": checksum(tensors),
         **identify(model, has_images(snapshot.tokens)),
+        "experts": hash_experts(peft.unwrap_model(model).base_model),
     }
 
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
@@ -56,10 +66,7 @@ def read_snapshot(path: str | os.PathLike[str], model: PreTrainedModel) -> Snaps
     they are, so those are copied here.
     """
     tensors, metadata = read_checked_file(path)
-    identity = identify(model, has_images(tensors["tokens"]))
-    for key, mismatch in MISMATCHES.items():
-        if metadata.get(key) != identity[key]:
-            raise ValueError(f"{path} was saved from a model with {mismatch}")
+    check_identity(path, metadata, model, has_images(tensors["tokens"]))
 
     states = {}
     latents = {}
@@ -71,6 +78,20 @@ def read_snapshot(path: str | os.PathLike[str], model: PreTrainedModel) -> Snaps
     return Snapshot(tensors["tokens"].clone(), states, latent_spans=(latents,))
 
 
+def check_identity(
+    path: str | os.PathLike[str], metadata: Mapping[str, str], model: PreTrainedModel, holds_images: bool
+) -> None:
+    """Raise unless the model is the one that a file's metadata describes."""
+    keys = IDENTITY_KEYS[metadata["version"]]
+    identity = identify(model, holds_images)
+    for key, mismatch in MISMATCHES.items():
+        if key in keys and metadata.get(key) != identity[key]:
+            raise ValueError(f"{path} was saved from a model with {mismatch}")
+    # This comes last, because it may have to read every expert.
+    if "experts" in keys and metadata.get("experts") != hash_experts(peft.unwrap_model(model).base_model):
+        raise ValueError(f"{path} was saved from a model with other weights in its experts")
+
+
 def read_checked_file(path: str | os.PathLike[str]) -> tuple[dict[str, Tensor], dict[str, str]]:
     """Return a cache file's tensors and metadata, after checking its format, its version and its checksum."""
     try:
@@ -79,8 +100,8 @@ def read_checked_file(path: str | os.PathLike[str]) -> tuple[dict[str, Tensor], 
             if metadata.get("format") != FORMAT:
                 raise ValueError(f"{path} is not a Kimi-K3 cache file")
             version = metadata.get("version")
-            if version != FORMAT_VERSION:
-                raise ValueError(f"{path} has the format version {version}, and this code reads {FORMAT_VERSION}")
+            if version not in IDENTITY_KEYS:
+                raise ValueError(f"{path} has the format version {version}, and this code reads up to {FORMAT_VERSION}")
             names = file.keys()
             tensors = {name: file.get_tensor(name) for name in names}
     except SafetensorError as error:
@@ -106,7 +127,3 @@ def checksum(tensors: Mapping[str, Tensor]) -> str:
     for name in sorted(tensors):
         hash_tensor(digest, name, tensors[name])
     return digest.hexdigest()
-
-
-def has_images(tokens: Tensor) -> bool:
-    return bool((tokens < UNKNOWN_ID).any())

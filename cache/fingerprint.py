@@ -1,7 +1,6 @@
-"""Telling whether a model is still the one that filled a cache.
+"""The hashes by which a cache file knows the model that filled it.
 
-`identify` reads the weights, and gives the hashes that cache files store. Any change to the bytes that it hashes, or to
-their order, makes the existing files unreadable. `weights_version` is far quicker, but holds only within one process.
+Any change to the bytes that are hashed, or to their order, makes the existing files unreadable.
 """
 
 import hashlib
@@ -9,7 +8,7 @@ import json
 import math
 import zlib
 from collections.abc import Iterator
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -17,9 +16,9 @@ from transformers import PreTrainedModel
 
 from ..configuration_kimi_k3 import CHOICES, SITU_LIMITS, SWITCHES, KimiK3TextConfig
 from ..internals import peft
-from ..internals.torch import CHECKPOINT_WRAPPED_CHILD, own_buffers, own_parameters, write_count
-from ..weights.banks import MatrixBank
-from ..weights.virtual_tensor import VirtualTensor, in_memory
+from ..internals.torch import CHECKPOINT_WRAPPED_CHILD, own_buffers, own_parameters
+from ..weights.virtual_tensor import in_memory
+from .expert_hashes import expert_banks
 
 # These settings change what the model computes, and the weights' shapes do not show them.
 HASHED_SETTINGS = (
@@ -34,11 +33,9 @@ HASHED_SETTINGS = (
     "topk_group",
 )
 VALUES_PER_CRC = 1 << 22
-# The packed experts are too large to read, so `identify` takes the first rows of a few in each layer.
+# The sample of the packed experts is the first rows of a few in each layer.
 SAMPLED_EXPERTS = 16
 SAMPLED_EXPERT_ROWS = 8
-# `weights_version` reads this many values of each tensor.
-SAMPLED_VALUES = 256
 # A wrapper keeps the module that it wraps as a child with one of these names.
 WRAPPED_CHILDREN = (*peft.WRAPPED_CHILDREN, CHECKPOINT_WRAPPED_CHILD)
 
@@ -48,49 +45,40 @@ class Digest(Protocol):
 
     def update(self, data: bytes, /) -> None: ...
 
+    def hexdigest(self) -> str: ...
+
+
+class Digests(NamedTuple):
+    """The running hashes that one walk over the modules adds to."""
+
+    model: Digest
+    adapter: Digest  # It gets what PEFT keeps in a table of modules or of parameters, as it does LoRA's factors.
+    other_adapters: Digest  # It gets what PEFT keeps in other ways, as it does trainable tokens.
+
 
 def identify(model: PreTrainedModel, has_images: bool) -> dict[str, str]:
-    """Return the model's dtype, a hash of its settings and weights, and a hash of its active adapters.
+    """Return the model's dtype, and hashes of its settings and weights and of its active adapters.
 
-    This reads the whole trunk, the active adapters, and the first rows of some experts.
+    This reads the whole trunk and the active adapters. Of the packed experts it reads only a sample, which turns most
+    other models down before `hash_experts` reads them all.
     """
-    model_digest = hashlib.sha256(encode_settings(model.config.get_text_config()))
-    adapter_digest = hashlib.sha256()
-    for path, root in root_modules(model, has_images).items():
-        hash_module(model_digest, adapter_digest, path, root)
-    return {"dtype": str(model.dtype), "model": model_digest.hexdigest(), "adapter": adapter_digest.hexdigest()}
-
-
-def weights_version(model: PreTrainedModel) -> list[object]:
-    """Return a value that changes when weights are trained, loaded, cast or merged, and when adapters are switched."""
-    version: list[object] = [torch.is_autocast_enabled(model.device.type)]
-    for root in root_modules(model, has_images=True).values():
-        for module in root.modules():
-            version.extend(peft.applied_adapters(module))
-            version.extend(id(bank) for bank in expert_banks(module).values())
-            version.extend(tensor_version(tensor) for _, tensor in own_tensors(module))
-    return version
-
-
-def tensor_version(tensor: Tensor) -> tuple[object, ...]:
-    num_writes = None if tensor.is_inference() else write_count(tensor)
-    if isinstance(tensor, VirtualTensor):
-        return id(tensor), tensor.dtype, num_writes
-    # Fused optimizers and writes to `data` are not counted, so a few values are compared too.
-    values = tensor.detach()
-    sample = values[-1][:SAMPLED_VALUES] if values.ndim > 1 else values[-SAMPLED_VALUES:]
-    return id(tensor), tensor.dtype, num_writes, zlib.crc32(raw_bytes(sample))
+    base_model = peft.unwrap_model(model).base_model
+    base_model.runtime.check_weights()
+    settings = encode_settings(model.config.get_text_config())
+    digests = Digests(hashlib.sha256(settings), hashlib.sha256(), hashlib.sha256())
+    for path, root in root_modules(base_model, has_images).items():
+        hash_module(digests, path, root)
+    return {"dtype": str(model.dtype)} | {name: digest.hexdigest() for name, digest in digests._asdict().items()}
 
 
 # What a cache depends on
 
 
-def root_modules(model: PreTrainedModel, has_images: bool) -> dict[str, nn.Module]:
+def root_modules(base_model: PreTrainedModel, has_images: bool) -> dict[str, nn.Module]:
     """Return the modules that a cache's contents depend on, which leaves out the head.
 
     Their names are the same for each class of model, whether or not it is inside a `PeftModel`.
     """
-    base_model = peft.unwrap_model(model).base_model
     roots = {"": base_model}
     if has_images:
         roots.update(base_model.vision_modules.modules())
@@ -106,11 +94,6 @@ def own_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
     if packed_matrix is not None:
         yield "codes", packed_matrix.codes
         yield "scales", packed_matrix.scales
-
-
-def expert_banks(module: nn.Module) -> dict[str, MatrixBank]:
-    """Return the weights of a `PackedExperts`, and nothing for any other module."""
-    return vars(module).get("banks", {})
 
 
 def expert_samples(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
@@ -133,19 +116,31 @@ def encode_settings(config: KimiK3TextConfig) -> bytes:
     return json.dumps([float(value) if isinstance(value, int) else value for value in values]).encode()
 
 
-def hash_module(model_digest: Digest, adapter_digest: Digest, path: str, module: nn.Module) -> None:
-    """Add a module and all below it to the digests: the active adapters to one, and the model's own to the other."""
-    hash_own_tensors(model_digest, path, module)
+def hash_module(digests: Digests, path: str, module: nn.Module) -> None:
+    """Add a module and all below it to the digests. Of a wrapper's adapters, only the active ones count."""
+    hash_own_tensors(digests.model, path, module)
     has_adapters = peft.is_adapter_wrapper(module)
     for name, child in module.named_children():
         if not has_adapters or name in WRAPPED_CHILDREN:
-            hash_module(model_digest, adapter_digest, child_path(path, name), child)
-            continue
-        for adapter in peft.applied_adapters(module):
-            weights = peft.adapter_weights(child, adapter.name)
-            if weights is not None:
-                # An adapter's name is the user's choice, so only its scaling is hashed.
-                hash_adapter(adapter_digest, f"{path}.{name} {adapter.scaling}", weights)
+            hash_module(digests, child_path(path, name), child)
+        elif peft.is_peft_layer(child):
+            # The wrapper for trainable tokens holds a whole layer, and the embeddings lie inside that.
+            other = digests.other_adapters
+            hash_module(Digests(other, other, other), path, child)
+        else:
+            hash_active_adapters(digests, f"{path}.{name}", module, child)
+
+
+def hash_active_adapters(digests: Digests, path: str, wrapper: nn.Module, table: nn.Module) -> None:
+    """Add what one of a wrapper's tables, such as `lora_A`, holds for the active adapters."""
+    for adapter in peft.applied_adapters(wrapper):
+        # An adapter's name is the user's choice, so only its scaling is hashed.
+        adapter_path = f"{path} {adapter.scaling}"
+        weights = peft.adapter_weights(table, adapter.name)
+        if weights is not None:
+            hash_adapter(digests.adapter, adapter_path, weights)
+        for tensor in peft.adapter_buffers(wrapper, table, adapter.name):
+            hash_tensor(digests.other_adapters, adapter_path, tensor.reshape(-1))
 
 
 def hash_adapter(digest: Digest, path: str, module: nn.Module) -> None:

@@ -7,7 +7,7 @@ prompts will leave it. It marks those in the cache, and afterwards takes a snaps
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
@@ -16,14 +16,19 @@ from transformers import PreTrainedModel
 from ..offload.budget import ActivationMemory, parse_size
 from ..offload.free_memory import free_memory
 from ..offload.host_memory import HostMemory
-from .fingerprint import weights_version
+from ..ops.backends import logger
 from .model_cache import KimiK3Cache
-from .snapshots import UNKNOWN_ID, Snapshot
+from .model_version import Version, text_version, vision_version
+from .snapshots import UNKNOWN_ID, Snapshot, has_images
 
 MAX_SNAPSHOTS = 256
 MAX_MARKS_PER_PROMPT = 8
 MIN_SAVED_TOKENS = 16  # A snapshot in the middle of a message must save this many tokens to be worth its memory.
 DEFAULT_BUDGET_DIVISOR = 8
+UNKNOWN_STATE_WARNING = (
+    "Prefixes are not reused while the model is sharded, or has hooks, modules or methods of your own, "
+    "because a store cannot tell whether those still compute the same."
+)
 
 
 class PrefixStore:
@@ -40,11 +45,13 @@ class PrefixStore:
         self.state_bytes = max(1, ActivationMemory(model.config.get_text_config(), model.dtype.itemsize).kda_state)
         eos_token_id = model.generation_config.eos_token_id
         self.eos_token_ids = torch.tensor([] if eos_token_id is None else eos_token_id, dtype=torch.long, device="cpu")
-        # Each cache that went through `resume` is here, with the `weights_version` of that moment.
+        # Each cache that went through `resume` is here, with the `epoch` of that moment.
         self.resumed_caches: weakref.WeakKeyDictionary[KimiK3Cache, object] = weakref.WeakKeyDictionary()
         self.reused_tokens = 0
-        # Looking for changed weights takes a few ms for each prompt, so an owner who never changes them may skip it.
+        # Looking for changes reads the trunk for each prompt, so an owner who never changes the model may skip it.
         self.watches_model = True
+        # The snapshots come from the model as these describe it.
+        self.versions: dict[Callable[[PreTrainedModel], Version | None], Version] = {}
         self.clear()
         host_memory.prefix_stores.add(self)
 
@@ -61,7 +68,7 @@ class PrefixStore:
             self.snapshots: dict[Snapshot, dict[int, int]] = {}
             self.part_references: Counter[int] = Counter()
             self.nbytes = 0
-            self.weights_version = weights_version(self.model)
+            self.epoch = object()
 
     def resume(self, cache: KimiK3Cache, tokens: Tensor) -> None:
         """Prepare an empty cache for the prompt `tokens [length]`.
@@ -70,9 +77,9 @@ class PrefixStore:
         marks at the lengths that deserve a new snapshot.
         """
         with self.lock:
-            if self.watches_model and weights_version(self.model) != self.weights_version:
-                self.clear()
             tokens = tokens.cpu()
+            if self.watches_model and not self.follow_model(has_images(tokens)):
+                return
             shared_lengths = {
                 snapshot: common_prefix_length(snapshot.tokens[0], tokens[:-1]) for snapshot in self.snapshots
             }
@@ -87,7 +94,7 @@ class PrefixStore:
                 fork = max(shared_lengths.values(), default=0)
                 lengths = self.promising_lengths(tokens, num_cached, fork)
                 cache.mark(lengths[: self.num_affordable_marks()])
-            self.resumed_caches[cache] = self.weights_version
+            self.resumed_caches[cache] = self.epoch
             self.evict()
 
     def keep(self, cache: KimiK3Cache, is_finished: bool = True) -> None:
@@ -100,8 +107,7 @@ class PrefixStore:
             marks_ahead = []
 
         with self.lock:
-            # `clear` makes a new version object, even if it is equal to the old one.
-            is_current = self.resumed_caches.get(cache) is self.weights_version
+            is_current = self.resumed_caches.get(cache) is self.epoch
             if is_current and cache.rows == 1:
                 for length in lengths:
                     self.add(cache, length)
@@ -109,6 +115,20 @@ class PrefixStore:
                     cache.mark(mark for mark in cache.marks if mark != length)
             cache.mark(marks_ahead)
             self.evict()
+
+    def follow_model(self, with_vision: bool) -> bool:
+        """Drop the snapshots if the model has changed. Return False if that cannot be told, as under a user's hook."""
+        # The vision tower is left unread for as long as no prompt has an image.
+        describers = [text_version, vision_version] if with_vision else [text_version]
+        for describe in describers:
+            version = describe(self.model)
+            if version is None:
+                logger.warning_once(UNKNOWN_STATE_WARNING)
+                return False
+            if self.versions.setdefault(describe, version) != version:
+                self.clear()
+                self.versions[describe] = version
+        return True
 
     # Choosing the marks
 

@@ -37,3 +37,7 @@ class Snapshot:
     def latents(self, layer_idx: int) -> Tensor:
         """Return all of one MLA layer's latents, as a new tensor `[rows, 1, length, channels]`."""
         return torch.cat([span[layer_idx] for span in self.latent_spans], dim=2)
+
+
+def has_images(tokens: Tensor) -> bool:
+    return bool((tokens < UNKNOWN_ID).any())

@@ -6,7 +6,7 @@ weights that go in memory, and the rest are bound to their modules here.
 
 import contextlib
 import gc
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -75,7 +75,7 @@ class ShardFiles:
 
     def open(self, path: str) -> ShardFile:
         if path not in self.opened:
-            self.opened[path] = ShardFile(path, self.mappings)
+            self.opened[path] = ShardFile(self.mappings.shard(path))
         return self.opened[path]
 
     def open_behind(self, bank: MatrixBank) -> list[ShardFile]:
@@ -99,13 +99,25 @@ def garbage_collection_paused() -> Iterator[None]:
 @garbage_collection_paused()
 def open_checkpoint(
     model: PreTrainedModel,
-    paths: Iterable[str],
+    paths: Sequence[str],
     dtype: torch.dtype,
     request: MemoryRequest,
     device_map: DeviceMap | None,
 ) -> OpenedWeights:
     """Fit a model on the meta device to these shards, choose where its weights go, and open them."""
-    stored = read_headers(paths)
+    mappings = Mappings()
+    with mappings.loading(paths):
+        return open_tensors(model, read_headers(paths), mappings, dtype, request, device_map)
+
+
+def open_tensors(
+    model: PreTrainedModel,
+    stored: StoredTensors,
+    mappings: Mappings,
+    dtype: torch.dtype,
+    request: MemoryRequest,
+    device_map: DeviceMap | None,
+) -> OpenedWeights:
     assignment = match_tensors(model, stored, dtype)
     module_names = [name for name, _ in model.named_modules()]
     request.check_names([*module_names, *assignment.state_dict])
@@ -114,7 +126,6 @@ def open_checkpoint(
     request = replace(request, devices=choose_devices(model, assignment, request, device_map))
     plan, activations = plan_host_memory(model, assignment, stored, dtype, request)
 
-    mappings = Mappings()
     files = ShardFiles(mappings)
     weights = OpenedWeights(HostMemory(mappings, plan, activations), request.devices)
     map_packed_weights(assignment, files.read_only, weights)
@@ -153,7 +164,8 @@ def map_bank(shape: tuple[int, int], entries: StoredTensors, files: ReadOnlyFile
     buffers = [files.whole(name, entries[name]) for name in first_names.values()]
     buffer_indices = {path: index for index, path in enumerate(first_names)}
     locations = np.array([(buffer_indices[entry.path], entry.start) for entry in entries.values()], dtype=np.int64)
-    return MatrixBank(shape, buffers, locations.reshape(-1, 2, 2))
+    origin = "\n".join(files.mappings.shard(path).stamp for path in first_names)
+    return MatrixBank(shape, buffers, locations.reshape(-1, 2, 2), origin)
 
 
 def open_floats(model: PreTrainedModel, entries: StoredTensors, files: ShardFiles) -> dict[str, Tensor]:

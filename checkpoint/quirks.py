@@ -49,7 +49,7 @@ def sanitize(
             )
         if values[num_heads:].any():
             raise ValueError(f"{describe(name)} holds values that are not zero after those of its {num_heads} heads")
-        tensors[name] = values[:num_heads]
+        tensors[name] = values[:num_heads].clone()  # safetensors refuses a model with a view of a larger tensor.
     return stored_shapes
 
 

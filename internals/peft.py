@@ -12,10 +12,11 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from .torch import forward_pre_hooks
+from .torch import forward_pre_hooks, own_buffers
 
 PeftLayer = Any  # The module that PEFT puts around one of ours, such as `peft.tuners.lora.Linear`.
 
@@ -89,10 +90,15 @@ def applied_adapters(module: PeftLayer) -> list[AppliedAdapter]:
 def requested_adapters(wrapper: PeftLayer) -> list[str]:
     """Return the `adapter_names` of the current call, one for each row, which override the active adapters."""
     for hook in forward_pre_hooks(wrapper).values():
-        names = getattr(hook, "keywords", {}).get("adapter_names")
+        names = names_in_hook(hook)
         if names:
             return names
     return []
+
+
+def names_in_hook(hook: Callable[..., Any]) -> list[str]:
+    """Return the `adapter_names` that a hook of PEFT's passes to a wrapper, and none for any other hook."""
+    return getattr(hook, "keywords", {}).get("adapter_names") or []
 
 
 def adapter_weights(child: nn.Module, adapter: str) -> nn.Module | None:
@@ -102,6 +108,13 @@ def adapter_weights(child: nn.Module, adapter: str) -> nn.Module | None:
     if isinstance(child, nn.ParameterDict) and adapter in child:
         return nn.ParameterList([child[adapter]])
     return None
+
+
+def adapter_buffers(wrapper: PeftLayer, child: nn.Module, adapter: str) -> list[Tensor]:
+    """Return what an adapter needs beside `adapter_weights`: its buffer in a child, and the tokens that it trains."""
+    buffer = own_buffers(child).get(adapter)
+    token_ids = vars(wrapper).get("token_indices", {}).get(adapter)
+    return [torch.as_tensor(values) for values in (buffer, token_ids) if values is not None]
 
 
 # Layers

@@ -98,11 +98,6 @@ def move_unsaved_buffers(module: nn.Module, device: torch.device) -> None:
 # Tensors and their subclasses
 
 
-def write_count(tensor: Tensor) -> int:
-    """Return autograd's count of the writes to a tensor. An inference tensor has none, and raises."""
-    return tensor._version
-
-
 def make_wrapper_subclass(cls: type[Tensor], shape: Sequence[int], **layout: Any) -> Any:
     """Make an instance of a tensor subclass that has a shape, a dtype and a device, but no memory."""
     return Tensor._make_wrapper_subclass(cls, shape, **layout)  # type: ignore[arg-type]
@@ -130,6 +125,9 @@ def is_mutating(op: OpOverload) -> bool:
 
 def written_arguments(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
     """Pick out the arguments of one call that the op writes to."""
+    # The schemas of torch.distributed's ops do not say what they write to, but their names do, as in "broadcast_".
+    if op.namespace == "c10d" and op._schema.name.endswith("_"):
+        return [args[0]]
     parameters = op._schema.arguments
     given = {parameter.name: value for parameter, value in zip(parameters, args, strict=False)} | dict(kwargs)
     return [given.get(parameter.name) for parameter in parameters if parameter.is_write]

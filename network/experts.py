@@ -1,5 +1,6 @@
 """A layer's routed experts, as trainable float modules or as frozen MXFP4 bytes."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from ..ops.backends import needs_gradients
 from ..ops.reference import rows_by_expert
 from ..weights.banks import FloatBank, MatrixBank
 from ..weights.formats import MXFP4, PackedMatrix, TensorSpecs
+from ..weights.packed_tensor import as_attributes, state_tensors
 from ..weights.waves import Wave
 from .expert_lora import AdapterSite, HasAdapterSites
 from .linear import LoadReport, OpsModule, changed_tensors, is_unmodified, matrix_of, projection
@@ -62,7 +64,7 @@ class PackedExperts(OpsModule, HasAdapterSites):
     """One module for all of a layer's MXFP4 experts, since a full model has half a million of their tensors.
 
     They are neither parameters nor buffers, so no cast, move or optimizer reaches them. The state dict lists them
-    under the checkpoint's names, as views that must not be written to.
+    under the checkpoint's names.
     """
 
     def __init__(self, config: KimiK3TextConfig) -> None:
@@ -102,8 +104,12 @@ class PackedExperts(OpsModule, HasAdapterSites):
             self.set_bank(matrix, [PackedMatrix.quantize(weight) for weight in weights])
 
     def set_bank(self, matrix: str, matrices: Sequence[PackedMatrix]) -> None:
-        """Replace one matrix of every expert. The copies on disk and on a GPU are then out of date."""
-        self.banks[matrix] = MatrixBank.of(matrices)
+        """Replace one matrix of every expert."""
+        self.replace_bank(matrix, MatrixBank.of(matrices))
+
+    def replace_bank(self, matrix: str, bank: MatrixBank) -> None:
+        """Take another bank. The copies on disk and on a GPU are then out of date."""
+        self.banks[matrix] = bank
         self.on_disk = None
         self.on_gpu = None
 
@@ -117,6 +123,21 @@ class PackedExperts(OpsModule, HasAdapterSites):
         parts = MXFP4.tensor_specs(*self.shapes[matrix]).items()
         return {f"{prefix}{expert}.{matrix}.{part}": spec for expert in range(self.num_experts) for part, spec in parts}
 
+    def state_tensors(self, prefix: str, expert_ids: Sequence[int]) -> dict[str, Tensor]:
+        """Return these experts' tensors for a state dict, bank by bank."""
+        tensors = {}
+        for matrix, bank in self.banks.items():
+            for expert in expert_ids:
+                holder = ExpertHolder(self, matrix, expert)
+                for suffix, tensor in state_tensors(holder, MXFP4, bank.shape, bank.buffers[0].device).items():
+                    tensors[f"{prefix}{expert}.{matrix}.{suffix}"] = tensor
+        return tensors
+
+    def __getattr__(self, name: str) -> Any:
+        if name.isdecimal() and int(name) < self.num_experts:
+            return as_attributes(self.state_tensors("", [int(name)]), name)
+        return super().__getattr__(name)
+
     def extra_repr(self) -> str:
         return f"{self.num_experts} x MXFP4, for LoRA on w1, w2 and w3"
 
@@ -128,18 +149,18 @@ class PackedExperts(OpsModule, HasAdapterSites):
         return super()._apply(fn, recurse)
 
     def _save_to_state_dict(self, destination: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
-        for matrix, bank in self.banks.items():
-            matrices = map(bank.matrix, range(self.num_experts))
-            tensors = (tensor for packed in matrices for tensor in (packed.codes, packed.scales))
-            destination.update(zip(self.tensor_specs(prefix, matrix), tensors, strict=True))
+        destination.update(self.state_tensors(prefix, range(self.num_experts)))
 
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any) -> None:
-        current: dict[str, Tensor] = {}
-        self._save_to_state_dict(current, prefix, keep_vars=False)
         bank_specs = {matrix: self.tensor_specs(prefix, matrix) for matrix in self.shapes}
         all_specs = {name: spec for specs in bank_specs.values() for name, spec in specs.items()}
         adapter_prefixes = tuple(f"{prefix}{matrix}." for matrix in self.shapes)
         given = {name: tensor for name, tensor in state_dict.items() if not name.startswith(adapter_prefixes)}
+        current: dict[str, Tensor] = {}
+        for matrix, bank in self.banks.items():
+            matrices = map(bank.matrix, range(self.num_experts))
+            views = (view for packed in matrices for view in (packed.codes, packed.scales))
+            current.update(zip(bank_specs[matrix], views, strict=True))
 
         changed = changed_tensors(given, prefix, all_specs, current, LoadReport(*args))
         updated = current | changed
@@ -148,3 +169,25 @@ class PackedExperts(OpsModule, HasAdapterSites):
                 tensors = [updated[name] for name in specs]
                 pairs = zip(tensors[::2], tensors[1::2], strict=True)
                 self.set_bank(matrix, [PackedMatrix(MXFP4, codes, scales) for codes, scales in pairs])
+
+
+class ExpertHolder:
+    """The `MatrixHolder` for one matrix of one expert. It keeps that matrix once the module is closed or dropped."""
+
+    def __init__(self, experts: PackedExperts, matrix: str, expert: int) -> None:
+        self.experts = weakref.ref(experts)
+        self.matrix = matrix
+        self.expert = expert
+        self.bank = experts.banks[matrix]
+
+    def get(self) -> PackedMatrix:
+        experts = self.experts()
+        if experts is not None and experts.banks:
+            self.bank = experts.banks[self.matrix]
+        return self.bank.matrix(self.expert)
+
+    def replace(self, matrix: PackedMatrix) -> None:
+        self.bank = self.bank.with_matrix(self.expert, matrix)
+        experts = self.experts()
+        if experts is not None and experts.banks:
+            experts.replace_bank(self.matrix, self.bank)

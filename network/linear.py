@@ -1,5 +1,6 @@
 """Projections: float ones in memory or on disk, frozen packed ones, and a faster way to apply LoRA to them."""
 
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from ..offload.disk_matrix import DiskMatrix, disk_linear
 from ..offload.disk_tensor import DiskTensor
 from ..ops.dispatch import Ops
 from ..weights.formats import Format, PackedMatrix, TensorSpecs, as_bytes
+from ..weights.packed_tensor import state_tensors
 from ..weights.virtual_tensor import VirtualTensor
 
 HOW_TO_MERGE = "Use model.merge_adapters(), which checks what rounding would do to it"
@@ -61,7 +63,10 @@ class PackedLinear(OpsModule, nn.Linear):
 
     @property  # type: ignore[override]
     def weight(self) -> Tensor:
-        return VirtualTensor(DecodedRows(self))
+        weight = VirtualTensor(DecodedRows(self))
+        # torch.distributed.checkpoint follows each name in a state dict attribute by attribute, "weight.qs" too.
+        vars(weight)["qs"] = self.state_tensors().get("weight.qs")
+        return weight
 
     @weight.setter
     def weight(self, value: Tensor) -> None:
@@ -72,7 +77,15 @@ class PackedLinear(OpsModule, nn.Linear):
 
     def write_error(self) -> ValueError:
         name = self.format.name
-        return ValueError(f"This weight is {name}, and cannot be written to. Is it for an adapter? {HOW_TO_MERGE}")
+        return ValueError(
+            f"This weight is {name}, and cannot be written to. Change it in a float checkpoint, or put a new "
+            f"nn.Linear in this module's place. Is it for an adapter? {HOW_TO_MERGE}"
+        )
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        if name == "weight":
+            raise self.write_error()
+        super().register_parameter(name, param)
 
     def packed_matrix(self) -> PackedMatrix:
         """Return the matrix, on the module's device."""
@@ -100,6 +113,21 @@ class PackedLinear(OpsModule, nn.Linear):
         specs = self.format.tensor_specs(self.out_features, self.in_features)
         return {prefix + name: spec for name, spec in specs.items()}
 
+    def state_tensors(self) -> dict[str, Tensor]:
+        """Return the codes and the scales for a state dict, under the suffixes of their names."""
+        if self.matrix is None:
+            return {}
+        holder = ProjectionHolder(self, self.matrix)
+        return state_tensors(holder, self.format, self.matrix.shape, self.matrix.codes.device)
+
+    @property
+    def weight_packed(self) -> Tensor | None:
+        return self.state_tensors().get("weight_packed")
+
+    @property
+    def weight_scale(self) -> Tensor | None:
+        return self.state_tensors().get("weight_scale")
+
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, {self.format.name}"
 
@@ -109,16 +137,42 @@ class PackedLinear(OpsModule, nn.Linear):
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
-        if self.matrix is not None:
-            destination.update({prefix + name: tensor for name, tensor in self.matrix.stored().items()})
+        destination.update({prefix + name: tensor for name, tensor in self.state_tensors().items()})
 
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any) -> None:
-        current = self.state_dict(prefix=prefix)
+        stored = {} if self.matrix is None else self.matrix.stored()
+        current = {prefix + name: tensor for name, tensor in stored.items()}
         specs = self.tensor_specs(prefix)
         changed = changed_tensors(state_dict, prefix, specs, current, LoadReport(*args))
         updated = current | changed
         if changed and specs.keys() <= updated.keys():
             self.set_matrix(*(updated[name] for name in specs))
+
+
+class ProjectionHolder:
+    """The `MatrixHolder` for a projection. It keeps the matrix once the module is moved, closed or dropped."""
+
+    def __init__(self, linear: PackedLinear, matrix: PackedMatrix) -> None:
+        self.linear = weakref.ref(linear)
+        self.matrix = matrix
+
+    def owner(self) -> PackedLinear | None:
+        linear = self.linear()
+        if linear is None or linear.matrix is None or linear.matrix.codes.device != self.matrix.codes.device:
+            return None
+        return linear
+
+    def get(self) -> PackedMatrix:
+        linear = self.owner()
+        if linear is not None and linear.matrix is not None:
+            self.matrix = linear.matrix
+        return self.matrix
+
+    def replace(self, matrix: PackedMatrix) -> None:
+        linear = self.owner()
+        self.matrix = matrix
+        if linear is not None:
+            linear.set_matrix(matrix.codes, matrix.scales)
 
 
 class DecodedRows:

@@ -17,7 +17,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from queue import SimpleQueue
 
-from ..weights.mappings import Mappings, truncation_error
+from ..weights.shards import OpenShard, truncation_error
 
 try:
     import fcntl
@@ -45,12 +45,12 @@ def open_uncached(path: str) -> int:
 
 
 class ShardFile:
-    """An open shard. It stays the file that was loaded, even if another takes its name."""
+    """A shard that is opened a second time, for direct reads."""
 
-    def __init__(self, path: str, mappings: Mappings) -> None:
-        self.path = path
-        self.mappings = mappings
-        self.descriptor = open_uncached(path)
+    def __init__(self, watched: OpenShard) -> None:
+        self.watched = watched
+        self.path = watched.path
+        self.descriptor = open_uncached(watched.path)
         self.seek_lock = threading.Lock()
         weakref.finalize(self, os.close, self.descriptor)
         self.drive = os.fstat(self.descriptor).st_dev

@@ -14,6 +14,7 @@ from ..ops.dispatch import Ops
 from ..ops.gradients import weight_gradient
 from ..weights.formats import Format, PackedMatrix
 from ..weights.headers import DTYPES, StoredTensor
+from ..weights.mappings import MIN_PRIVATE_MAP_BYTES, map_bytes
 from .direct_reads import ShardFile
 from .disk_slots import Block, Extent, ReadAhead, Slot, SlotRing, slot_size_for
 
@@ -39,6 +40,12 @@ def slot_size(entries: Sequence[StoredTensor]) -> int:
     """Return the size of a slot that holds one slab of this matrix."""
     slab_bytes = rows_per_slab(entries) * sum(map(row_bytes, entries))
     return slot_size_for(slab_bytes, len(entries))
+
+
+def can_be_mapped(entry: StoredTensor, dtype: torch.dtype) -> bool:
+    """Tell whether stored floats can be used in this dtype as they lie, and are worth a mapping of their own."""
+    is_aligned = entry.start % dtype.itemsize == 0
+    return DTYPES[entry.dtype] == dtype and is_aligned and entry.nbytes >= MIN_PRIVATE_MAP_BYTES
 
 
 class DiskMatrix:
@@ -140,14 +147,20 @@ class DiskMatrix:
             return self.materialized.view(-1, self.shape[-1])[start:end]
         (extent,) = self.extents(start, end)
         entry = self.entries[0]._replace(start=extent.start, end=extent.start + extent.size)
-        view = extent.shard.mappings.map(extent.shard.descriptor, entry, mmap.ACCESS_COPY)
+        view = map_bytes(extent.shard.watched, entry, mmap.ACCESS_COPY)
         return self.as_floats(torch.frombuffer(view, dtype=torch.uint8))
 
     def materialize(self) -> Tensor:
         """Return the whole matrix in memory, where it stays from now on."""
         if self.materialized is None:
+            (entry,) = self.entries
+            self.shards[0].watched.check()
             with torch.inference_mode(False):  # It may be trained later.
-                self.materialized = self.load()
+                if can_be_mapped(entry, self.dtype):
+                    # Savers take every weight's address at once, and the system can drop mapped pages again.
+                    self.materialized = self.rows(0, self.shape[0]).view(self.shape)
+                else:
+                    self.materialized = self.load()
         return self.materialized
 
     def load(self) -> Tensor:

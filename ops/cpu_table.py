@@ -3,6 +3,7 @@
 import torch
 
 from ..kernels.cpu_attention import attention
+from ..kernels.cpu_checksums import block_checksums
 from ..kernels.cpu_kda import delta_gates, delta_rule, short_conv
 from ..kernels.cpu_kda_backward import delta_rule_backward, short_conv_backward
 from ..kernels.cpu_latents import absorb_query, expand_values, join_tokens, write_last
@@ -50,6 +51,8 @@ KERNELS: dict[Op, CpuKernel] = {
     reference_mla.absorb_query: CpuKernel(absorb_query),
     reference_mla.expand_values: CpuKernel(expand_values),
     reference_mla.attention: CpuKernel(attention),
+    # Checksums
+    reference.block_checksums: CpuKernel(block_checksums, dtypes=(torch.uint8,)),
 }
 
 

@@ -250,3 +250,8 @@ class Ops:
     ) -> Tensor:
         chosen = self.choose(reference_mla.attend_to_latents, query, latents)
         return chosen(query, latents, rank, key_mask, position, scale)
+
+    # Checksums
+
+    def block_checksums(self, blocks: Tensor, keys: Tensor) -> Tensor:
+        return self.choose(reference.block_checksums, blocks)(blocks, keys)

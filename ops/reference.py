@@ -21,7 +21,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..weights.banks import Bank
-from ..weights.formats import PackedMatrix
+from ..weights.formats import SLAB_VALUES, PackedMatrix
 
 
 class RoutingRule(NamedTuple):
@@ -227,3 +227,19 @@ def add_choices(total: Tensor, outputs: Tensor, weights: Tensor, order: Tensor) 
     choice_weights = weights.reshape(-1, 1).index_select(0, order)
     token_ids = order // weights.shape[-1]
     return total.index_add_(0, token_ids, (outputs * choice_weights).to(total.dtype))
+
+
+# Checksums
+
+
+def block_checksums(blocks: Tensor, keys: Tensor) -> Tensor:
+    """Read each row of the bytes `[blocks, 4 * words]` as int32, and return its dot product with `keys [words]`.
+
+    The result is int64 `[blocks]`, and wraps around.
+    """
+    wide_keys = keys.long()
+    sums = []
+    for slab in blocks.split(SLAB_VALUES // len(keys)):
+        words = slab.clone().view(torch.int32)  # The copy is aligned.
+        sums.append((words * wide_keys).sum(-1))
+    return torch.cat(sums)

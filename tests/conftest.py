@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT, load
+from helpers import ROOT, load, stored, write_shifted
 from huggingface_hub import constants
 from make_checkpoint import PRESETS, REFERENCE_SETTING, reference_folder, write_checkpoint
 
@@ -82,6 +82,17 @@ def sighted(checkpoint, tmp_path_factory):
     for name in "tiktoken.model", "tokenizer_config.json":
         shutil.copy(MODEL / name, folder)
     (folder / "preprocessor_config.json").write_text(json.dumps({"media_proc_cfg": {"in_patch_limit": 12}}))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def prepared(checkpoint, tmp_path_factory):
+    """`tiny` with int4 and int8 matrices, all of them at odd offsets. Tests must not write to it."""
+    from kimi_k3.cli.main import main
+
+    aligned, folder = tmp_path_factory.mktemp("aligned"), tmp_path_factory.mktemp("prepared")
+    assert main(["prepare", str(checkpoint()), str(aligned), "--bits", "4"]) == 0
+    write_shifted(folder, aligned, stored(aligned), 1)
     return folder
 
 

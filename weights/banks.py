@@ -42,11 +42,15 @@ class MatrixBank:
 
     The full model has a quarter of a million such matrices, so there is no object for each. Instead, `places` is int64
     `[matrices, 2, 2]`. For a matrix's codes and then its scales, it has a buffer's index and an offset in that buffer.
+    If the buffers are files, `origin` has their stamps. A bank never changes: a write to an expert makes a new one.
     """
 
     form = MXFP4.name  # The CPU kernels choose their decoder by this.
 
-    def __init__(self, shape: tuple[int, int], buffers: Sequence[Tensor], places: np.ndarray) -> None:
+    def __init__(
+        self, shape: tuple[int, int], buffers: Sequence[Tensor], places: np.ndarray, origin: str | None = None
+    ) -> None:
+        self.origin = origin
         self.shape = shape
         self.buffers = buffers
         self.places = places
@@ -71,6 +75,20 @@ class MatrixBank:
         codes_place, scales_place = self.places[index].tolist()
         codes_shape, scales_shape = MXFP4.stored_shapes(*self.shape)
         return PackedMatrix(MXFP4, self.view_at(codes_place, codes_shape), self.view_at(scales_place, scales_shape))
+
+    def with_matrix(self, index: int, matrix: PackedMatrix) -> "MatrixBank":
+        """Return a bank that has another matrix at this index, and shares the rest with this one."""
+        buffers = list(self.buffers)
+        places = self.places.copy()
+        current = self.matrix(index)
+        for part, (old, new) in enumerate([(current.codes, matrix.codes), (current.scales, matrix.scales)]):
+            if new.data_ptr() != old.data_ptr():
+                places[index, part] = len(buffers), 0
+                buffers.append(new.view(-1))
+        # The buffers that no matrix lies in any more are let go.
+        used, new_indices = np.unique(places[..., 0], return_inverse=True)
+        places[..., 0] = new_indices.reshape(-1, 2)
+        return MatrixBank(self.shape, [buffers[buffer_index] for buffer_index in used], places)
 
     def view_at(self, place: Sequence[int], shape: Shape) -> Tensor:
         buffer_index, offset = place

@@ -9,21 +9,21 @@ import mmap
 import os
 import warnings
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor
 
 from .headers import DTYPES, StoredTensor
+from .shards import OpenShard
 
 # A private mapping counts against the system's memory, so neighbours share one only up to this size.
 MAX_PRIVATE_MAP_BYTES = 2 << 30
 # Each mapping holds a file descriptor, so anything smaller than this is copied.
 MIN_PRIVATE_MAP_BYTES = 1 << 20
 
-
-def truncation_error(path: str, end: int) -> OSError:
-    return OSError(f"{path} has been cut short since it was loaded: it ends before byte {end:,}")
+# This keeps a shard open, and so under watch, for as long as any part of it is mapped.
+mapped_shards: weakref.WeakKeyDictionary[mmap.mmap, OpenShard] = weakref.WeakKeyDictionary()
 
 
 def ask_for_large_pages(mapping: mmap.mmap) -> None:
@@ -32,33 +32,46 @@ def ask_for_large_pages(mapping: mmap.mmap) -> None:
         mapping.madvise(mmap.MADV_HUGEPAGE)
 
 
+def map_bytes(shard: OpenShard, entry: StoredTensor, access: int) -> memoryview:
+    """Map the bytes from `entry.start` to `entry.end`. `access` is one of `mmap.ACCESS_*`."""
+    shard.check()
+    aligned_start = entry.start - entry.start % mmap.ALLOCATIONGRANULARITY
+    mapping = mmap.mmap(shard.descriptor, entry.end - aligned_start, access=access, offset=aligned_start)
+    mapped_shards[mapping] = shard
+    ask_for_large_pages(mapping)
+    return memoryview(mapping)[entry.start - aligned_start :]
+
+
 class Mappings:
-    """Maps parts of shards, and keeps track of each mapping for as long as a tensor uses it."""
+    """Maps parts of shards, and watches each shard for as long as a tensor or a reader uses it."""
 
     def __init__(self) -> None:
-        self.in_use: weakref.WeakKeyDictionary[mmap.mmap, StoredTensor] = weakref.WeakKeyDictionary()
+        self.in_use: weakref.WeakValueDictionary[str, OpenShard] = weakref.WeakValueDictionary()  # By their paths.
+
+    def shard(self, path: str) -> OpenShard:
+        shard = self.in_use.get(path)
+        if shard is None:
+            shard = self.in_use[path] = OpenShard(path)
+        return shard
 
     def check(self) -> None:
-        """Raise if a mapped file has shrunk, since touching a mapping past its file's end would end the process."""
-        for mapping, entry in list(self.in_use.items()):
-            if mapping.size() < entry.end:  # `size` is that of the file, as it is now.
-                raise truncation_error(entry.path, entry.end)
+        """Raise if a shard that is in use has been written to."""
+        for shard in list(self.in_use.values()):
+            shard.check()
 
-    def map(self, descriptor: int, entry: StoredTensor, access: int) -> memoryview:
-        """Map the bytes from `entry.start` to `entry.end` of an open file. `access` is one of `mmap.ACCESS_*`."""
-        if os.fstat(descriptor).st_size < entry.end:
-            raise truncation_error(entry.path, entry.end)
-        aligned_start = entry.start - entry.start % mmap.ALLOCATIONGRANULARITY
-        mapping = mmap.mmap(descriptor, entry.end - aligned_start, access=access, offset=aligned_start)
-        ask_for_large_pages(mapping)
-        self.in_use[mapping] = entry
-        return memoryview(mapping)[entry.start - aligned_start :]
+    @contextlib.contextmanager
+    def loading(self, paths: Iterable[str]) -> Iterator[None]:
+        """Raise at the end if any of these shards was changed or replaced meanwhile, since its header may not fit."""
+        shards = [self.shard(path) for path in paths if os.path.isfile(path)]
+        yield
+        for shard in shards:
+            shard.check_name()
+            shard.check()
 
     def open(self, name: str, entry: StoredTensor, access: int) -> memoryview:
-        """Open the entry's file and `map` it. An error names the tensor `name`, which should be one that lies there."""
+        """Map an entry's bytes. An error names the tensor `name`, which should be one that lies there."""
         try:
-            with open(entry.path, "rb") as file:
-                return self.map(file.fileno(), entry, access)
+            return map_bytes(self.shard(entry.path), entry, access)
         except OSError as error:
             raise OSError(error.errno, f"Cannot map {name} in {entry.path}: {error.strerror or error}") from error
 
@@ -92,7 +105,7 @@ class ReadOnlyFiles:
         """Return the shard that holds this tensor, as uint8 `[bytes]`."""
         path = entry.path
         if path not in self.mapped:
-            whole_file = entry._replace(start=0, end=os.path.getsize(path))
+            whole_file = entry._replace(start=0, end=self.mappings.shard(path).status.st_size)
             view = self.mappings.open(name, whole_file, mmap.ACCESS_READ)
             # torch warns that it has no read-only tensors.
             with warnings.catch_warnings(action="ignore", category=UserWarning):

@@ -67,6 +67,12 @@ class VirtualTensor(Tensor):
         """Tell whether this is the matrix as it is, and not a part, a transpose or another view of it."""
         return self.shape == self.matrix.shape and self.is_contiguous() and self.dtype == self.matrix.form
 
+    def holds(self, values: Tensor) -> bool:
+        """Tell whether this tensor has these values already, so that copying them into it would change nothing."""
+        if values.shape != self.shape or values.is_meta:
+            return False
+        return torch.equal(self.read(), in_memory(values).to(self.device, self.dtype))
+
     # Ordinary tensors with this one's layout
 
     def read(self) -> Tensor:
@@ -116,6 +122,12 @@ class VirtualTensor(Tensor):
             if func is TO_COPY and kwargs.get("device") == torch.device("meta"):
                 return func(first.on_meta(), **kwargs)
 
+        if torch.Tag.inplace_view in func.tags and func is not torch.ops.aten.detach_.default:
+            raise ValueError(f"{func} does not work with weights that are packed or on disk. Clone the tensor first")
+        # Restoring a checkpoint writes to every weight, and those that it leaves equal can stay where they are.
+        if func is torch.ops.aten.copy_.default and isinstance(first, VirtualTensor) and first.holds(others[0]):
+            return first
+
         # Once a matrix is materialized, `read` gives views of its memory, so the op's writes last.
         written = written_arguments(func, args, kwargs)
         for tensor in tree_leaves(written):
@@ -149,6 +161,9 @@ class VirtualTensor(Tensor):
 
     def numpy(self, **options: bool) -> np.ndarray:
         return self.materialize().numpy(**options)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self.materialize().__dlpack__(**options)
 
     def tolist(self) -> Any:
         return self.read().tolist()

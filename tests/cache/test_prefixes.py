@@ -1,10 +1,12 @@
 """A prefix store gives the tokens of a cold run, and feeds only what is new."""
 
+import contextlib
+import functools
 import random
 
 import pytest
 import torch
-from helpers import greedy, load, random_ids
+from helpers import assert_equal, greedy, load, random_ids
 from peft import LoraConfig, PromptTuningConfig, get_peft_model
 
 
@@ -40,6 +42,7 @@ def test_chats_with_edits_in_mid_history(model, seed, budget):
 @pytest.mark.slow
 def test_what_is_reused(model):
     store, passes = model.prefix_store(), []
+    store.watches_model = False  # The hook below only counts.
     system, question, other = (random_ids(length, seed=length).tolist() for length in (30, 10, 12))
     first = chat(model, [system, question])
     with model.base_model.layers[0].register_forward_hook(lambda _, inputs, __: passes.append(inputs[0].shape[1])):
@@ -82,6 +85,115 @@ def test_training_and_switching_adapters_empty_the_store(checkpoint):
     model(ids, labels=ids).loss.backward()
     torch.optim.AdamW([x for x in model.parameters() if x.requires_grad], lr=0.1, fused=True).step()
     assert reused(model, store, ids) == 0
+
+
+def first_mlp(model):
+    return model.base_model.layers[0].mlp
+
+
+def step_on_embeddings(model):
+    ids, embeddings = random_ids(1, 20), model.get_input_embeddings().weight
+    (embeddings.grad,) = torch.autograd.grad(model(ids, labels=ids).loss, embeddings)
+    torch.optim.Adam([embeddings], lr=0.1, fused=True).step()
+
+
+def swap_rows(weight):
+    weight.data[[3, 4]] = weight.data[[4, 3]]
+
+
+def swap_layers(model):
+    layers = model.base_model.layers
+    layers[1].block_sparse_moe, layers[2].block_sparse_moe = layers[2].block_sparse_moe, layers[1].block_sparse_moe
+
+
+def clear_experts(model):
+    for name, tensor in model.state_dict().items():
+        if ".layers.1." in name and name.endswith("w2.weight_packed"):
+            tensor.zero_()
+
+
+CHANGES = {
+    "fused Adam": step_on_embeddings,
+    "first rows": lambda model: first_mlp(model).down_proj.weight.data[:64].zero_(),
+    "swapped rows": lambda model: swap_rows(first_mlp(model).down_proj.weight),
+    "two signs": lambda model: first_mlp(model).down_proj.weight.data[:, 3:5].neg_(),
+    "numpy": lambda model: first_mlp(model).up_proj.weight.detach().numpy()[5].fill(1),
+    "attribute": lambda model: setattr(model.base_model.layers[0].input_layernorm, "eps", 1.0),
+    "swapped modules": swap_layers,
+    "torch's module": lambda model: setattr(
+        first_mlp(model), "down_proj", torch.nn.Sequential(first_mlp(model).down_proj, torch.nn.Tanh())
+    ),
+    "packed experts": clear_experts,
+}
+
+
+def first_logits(model, ids, **options):
+    return greedy(model, ids, 1, output_logits=True, return_dict_in_generate=True, **options).logits[0]
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("place", ["cpu", "disk"])
+@pytest.mark.mostly_slow
+def test_after_any_change_the_result_is_a_cold_runs(checkpoint, change, place):
+    model, ids = load(checkpoint(), device_map=place), random_ids(1, 20)
+    store = model.prefix_store("100MB")
+    before = first_logits(model, ids, prefixes=store)
+    CHANGES[change](model)
+    cold = first_logits(model, ids)
+    assert not torch.equal(cold, before)
+    assert_equal(first_logits(model, ids, prefixes=store), cold)
+    assert store.reused_tokens == 0
+    assert_equal(first_logits(model, ids, prefixes=store), cold)
+    assert store.reused_tokens == 19
+
+
+@pytest.mark.parametrize("how", ["hook", "input", "global hook", "forward", "class", "module"])
+@pytest.mark.mostly_slow
+def test_code_of_the_users_own_gets_cold_runs(checkpoint, monkeypatch, how):
+    model, ids, strength = load(checkpoint()), random_ids(1, 20), [0]
+    store, norm = model.prefix_store(), model.base_model.layers[0].input_layernorm
+    forward = type(norm).forward
+    first_logits(model, ids, prefixes=store)
+
+    def steer(module, _, output):
+        return output + strength[0] if module is norm else None
+
+    def shift_ids(_, args, kwargs):
+        return args, kwargs | {"input_ids": kwargs["input_ids"] + strength[0]}
+
+    @functools.wraps(forward)
+    def steered(module, x):
+        return forward(module, x) + strength[0]
+
+    class Steering(torch.nn.Module):
+        def forward(self, x):
+            return steered(norm, x)
+
+    with contextlib.ExitStack() as undo:
+        patch = undo.enter_context(monkeypatch.context())
+        {
+            "hook": lambda: undo.enter_context(norm.register_forward_hook(steer)),
+            "input": lambda: undo.enter_context(model.register_forward_pre_hook(shift_ids, with_kwargs=True)),
+            "global hook": lambda: undo.enter_context(torch.nn.modules.module.register_module_forward_hook(steer)),
+            "forward": lambda: patch.setitem(vars(norm), "forward", functools.partial(steered, norm)),
+            "class": lambda: patch.setattr(type(norm), "forward", steered),
+            "module": lambda: patch.setitem(model.base_model.layers[0]._modules, "input_layernorm", Steering()),
+        }[how]()
+        for strength[0] in 1, 2:
+            assert_equal(first_logits(model, ids, prefixes=store), first_logits(model, ids))
+    assert store.reused_tokens == 0
+    assert reused(model, store, ids) == 19
+
+
+def test_the_vision_tower_counts_for_prompts_with_images(checkpoint):
+    model, ids = load(checkpoint()), random_ids(1, 20)
+    ids[0, 3] = model.config.media_placeholder_token_id
+    size = model.vision_tower.patch_size
+    image = {"pixel_values": torch.ones(4, 3, size, size), "grid_thws": torch.tensor([[1, 2, 2]])}
+    store = model.prefix_store()
+    assert [reused(model, store, ids, **image) for _ in range(2)] == [0, 19]
+    next(model.mm_projector.parameters()).data[0] += 1
+    assert [reused(model, store, ids, **image) for _ in range(2)] == [0, 19]
 
 
 def test_what_a_store_cannot_take_is_refused(model, checkpoint):

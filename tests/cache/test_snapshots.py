@@ -3,16 +3,18 @@
 import copy
 import json
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import assert_equal, greedy, load, logits, random_ids, warm_cache
+from helpers import assert_equal, edit_tensors, greedy, load, logits, random_ids, warm_cache
 from peft import LoraConfig, get_peft_model
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 from kimi_k3 import CacheGroup, KimiK3Cache, KimiK3ForCausalLM
+from kimi_k3.cache import expert_hashes
 from kimi_k3.cache.fingerprint import identify
 
 
@@ -161,6 +163,62 @@ def test_a_file_knows_its_adapter(saved, checkpoint, tmp_path):
         KimiK3Cache.load(tmp_path / "adapted", adapted)
 
 
+def test_a_file_knows_the_trained_tokens_and_the_embeddings_under_them(checkpoint, tmp_path):
+    def adapted(token_ids=(3, 4)):
+        config = LoraConfig(target_modules=["q_proj"], trainable_token_indices=list(token_ids))
+        torch.manual_seed(0)
+        return get_peft_model(load(checkpoint()), config)
+
+    original, trained, other_base, other_tokens = adapted(), adapted(), adapted(), adapted((3, 5))
+    warm_cache(original, random_ids(1, 6)).save(tmp_path / "file", original)
+    assert KimiK3Cache.load(tmp_path / "file", trained).get_seq_length() == 6
+    trained.get_input_embeddings().token_adapter.trainable_tokens_delta["default"].data[0] += 1
+    other_base.get_input_embeddings().original_module.weight.data[9] += 1
+    rows = original.get_input_embeddings().token_adapter.trainable_tokens_delta["default"]
+    other_tokens.get_input_embeddings().token_adapter.trainable_tokens_delta["default"].data.copy_(rows)
+    for model in trained, other_base, other_tokens:
+        with pytest.raises(ValueError, match="other adapters"):
+            KimiK3Cache.load(tmp_path / "file", model)
+
+
+def test_any_byte_of_any_expert_counts(checkpoint, tmp_path):
+    model, choices = load(checkpoint(num_experts=64)), random.Random(0)
+    warm_cache(model, random_ids(1, 6)).save(tmp_path / "file", model)
+    tensors = [tensor for name, tensor in model.state_dict().items() if ".experts." in name]
+    for tensor in choices.sample(tensors, 6):
+        place = choices.randrange(tensor.numel())
+        tensor.view(-1)[place] ^= 1
+        with pytest.raises(ValueError, match="other weights"):
+            KimiK3Cache.load(tmp_path / "file", model)
+        tensor.view(-1)[place] ^= 1
+    assert KimiK3Cache.load(tmp_path / "file", model).get_seq_length() == 6
+
+
+def test_the_experts_are_read_once_until_their_files_change(copied, tmp_path, monkeypatch):
+    reads, read_hash = [], expert_hashes.read_hash
+    monkeypatch.setattr(expert_hashes, "read_hash", lambda *args: reads.append(1) or read_hash(*args))
+    monkeypatch.setattr(expert_hashes, "MIN_KEPT_BYTES", 0)
+    monkeypatch.setattr(expert_hashes, "constants", SimpleNamespace(HF_ASSETS_CACHE=tmp_path))
+    model = load(copied, device_map="disk")
+    warm_cache(model, random_ids(1, 6)).save(tmp_path / "file", model)
+    assert KimiK3Cache.load(tmp_path / "file", load(copied)).get_seq_length() == 6 and len(reads) == 8 * 3
+
+    name = "language_model.model.layers.3.block_sparse_moe.experts.5.w2.weight_packed"
+    codes = model.state_dict()[name].clone()
+    codes[-1, -1] ^= 1
+    edit_tensors(copied, name, {name: codes})
+    with pytest.raises(ValueError, match="in its experts"):
+        KimiK3Cache.load(tmp_path / "file", load(copied))
+    assert len(reads) == 9 * 3
+
+
+def test_the_experts_hash_in_files_of_version_2_does_not_change(model):
+    assert (
+        expert_hashes.hash_experts(model.base_model)
+        == "edec28a51a581df674ea5da266a69bc0e1bb2b9e4bdc2473a431e9e811e29e0e"
+    )
+
+
 def test_a_damaged_file_is_refused(model, saved):
     data, choices = saved.read_bytes(), random.Random(0)
     body = 8 + int.from_bytes(data[:8], "little")
@@ -174,8 +232,8 @@ def test_a_damaged_file_is_refused(model, saved):
 def test_other_files_are_neither_read_nor_replaced(model, saved, copied):
     with safe_open(saved, "pt") as file:
         metadata = file.metadata()
-    save_file({name: x.clone() for name, x in load_file(saved).items()}, saved, metadata | {"version": "2"})
-    with pytest.raises(ValueError, match="version 2"):
+    save_file({name: x.clone() for name, x in load_file(saved).items()}, saved, metadata | {"version": "3"})
+    with pytest.raises(ValueError, match="version 3"):
         KimiK3Cache.load(saved, model)
     shard = copied / next(
         iter(json.loads((copied / "model.safetensors.index.json").read_text())["weight_map"].values())

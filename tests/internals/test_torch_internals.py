@@ -56,18 +56,13 @@ def test_only_unsaved_buffers_are_moved():
     assert module.unsaved.is_meta and module.saved.is_cpu
 
 
-def test_writes_are_counted():
-    x = torch.ones(2)
-    before = internals.write_count(x)
-    x[0] = 2
-    assert internals.write_count(x) == before + 1
-
-
 def test_an_ops_schema_says_what_it_writes():
     a, b, out = torch.ones(3, 1)
     assert internals.is_mutating(aten.add_.Tensor) and not internals.is_mutating(aten.add.Tensor)
     assert internals.written_arguments(aten.add_.Tensor, (a, b), {})[0] is a
     assert internals.written_arguments(aten.add.out, (a, b), {"out": out})[0] is out
+    assert internals.written_arguments(torch.ops.c10d.broadcast_.default, ([a], None), {})[0][0] is a
+    assert not internals.written_arguments(torch.ops.c10d.send.default, ([a], None), {})
     assert internals.is_composite(aten.to.dtype) and not internals.is_composite(internals.TO_COPY)
 
 

@@ -12,6 +12,7 @@ import torch
 from helpers import assert_equal, kernels_by_name
 
 from kimi_k3 import publisher
+from kimi_k3.cache.checksums import KEYS
 from kimi_k3.kernels import cpu_compile, cpu_launch, cpu_matmul, cpu_routing
 from kimi_k3.kernels import cpu_vectors as vectors
 from kimi_k3.kernels.cpu_matrices import describe_weight
@@ -337,8 +338,15 @@ def test_the_other_x86_width(tmp_path):
 def test_the_products_compile_for_avx512_with_bf16(tmp_path):
     script = """
 import re
+from kimi_k3.cache.checksums import KEYS
 from kimi_k3.kernels import cpu_compile, cpu_matmul
 compiled = cpu_compile.compile_worker(cpu_matmul.product_worker.function)
 assert re.search(r"vdpbf16ps.*zmm", compiled._library.get_asm_str())
 """
     run_for_target("cooperlake", "+avx512f,+avx512bw,+avx512vl,+avx512dq,+avx512bf16", script, tmp_path)
+
+
+@pytest.mark.parametrize(("num_blocks", "offset"), [(1, 0), (7, 1), (4099, 3)])
+def test_block_checksums(num_blocks, offset):
+    blocks = torch.randint(256, (num_blocks * 4096 + offset,), dtype=torch.uint8)[offset:].view(-1, 4096)
+    assert torch.equal(kernels.block_checksums(blocks, KEYS), reference.block_checksums(blocks, KEYS))

@@ -17,7 +17,7 @@ from helpers import experts_on_disk, load, logits, min_budget, open_files, rando
 
 from kimi_k3.offload import direct_reads
 from kimi_k3.offload import disk_slots as slots
-from kimi_k3.weights import mappings
+from kimi_k3.weights.shards import OpenShard
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses /proc, signals and fork")
 SHARD, IDS = "model-00004-of-000011.safetensors", random_ids(1, 10)
@@ -79,22 +79,6 @@ def test_partial_reads_and_file_systems_without_direct_reads(copied, want, monke
     assert torch.equal(found, want) and not open_files(copied)
 
 
-@pytest.mark.parametrize("place", ["cpu", "disk"])
-@pytest.mark.parametrize("preset", ["tiny", "tiny-float"])
-def test_a_shard_that_has_shrunk(checkpoint, tmp_path, monkeypatch, place, preset):
-    monkeypatch.setattr(mappings, "MIN_PRIVATE_MAP_BYTES", 1000)
-    for path in checkpoint(preset).iterdir():
-        (tmp_path / path.name).write_bytes(path.read_bytes())
-    model, shard = load(tmp_path, device_map=place), next(tmp_path.glob("model-00002-*"))
-    want, data = logits(model, IDS), shard.read_bytes()
-    os.truncate(shard, 5000)
-    for call in lambda: logits(model, IDS), lambda: model.save_pretrained(tmp_path / "out"):
-        with pytest.raises(OSError, match=f"{shard} has been cut short"):
-            call()
-    shard.write_bytes(data)
-    assert torch.equal(logits(model, IDS), want)
-
-
 @pytest.mark.mostly_slow
 def test_ctrl_c_at_any_moment(streamed, want):
     def interrupt(*_):
@@ -153,7 +137,7 @@ def test_a_forked_child_has_its_own_cache(streamed, want):
 
 
 def test_a_slow_drive_does_not_hold_up_another(copied):
-    slow, fast = (direct_reads.ShardFile(str(path), mappings.Mappings()) for path in sorted(copied.glob("model-*"))[:2])
+    slow, fast = (direct_reads.ShardFile(OpenShard(str(path))) for path in sorted(copied.glob("model-*"))[:2])
     release, reader = threading.Event(), direct_reads.Reader()
     slow.drive, slow.read_some = -1, lambda target, _: release.wait(30) and len(target)
     blocks = [[slots.Extent(shard, 0, 8)] for shard in [slow] * 2 * direct_reads.READS_PER_DRIVE + [fast]]

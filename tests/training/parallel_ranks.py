@@ -55,7 +55,19 @@ def check(name, folder, layout, lora=None, **options):
         print("passed", name, flush=True)
 
 
+def check_broadcast_of_a_state_dict():
+    model, reference = load(packed, device_map="disk"), load(packed)
+    names = [name for name in model.state_dict() if ".layers.1." in name]
+    tensors = model.state_dict()
+    for name in names:
+        if rank == 1:
+            tensors[name].zero_()
+        dist.broadcast(tensors[name], src=0)
+    assert_equal(logits(model, BATCHES[0]), logits(reference, BATCHES[0]))
+
+
 if sys.argv[1] == "combined":
+    check_broadcast_of_a_state_dict()
     check("ep-fsdp", packed, {"fsdp_size": 2, "ep_size": 2}, device_map="disk")
     check("ep-tp", packed, {"tp_size": 2, "ep_size": 2})
 else:
