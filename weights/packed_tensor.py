@@ -49,7 +49,7 @@ class PackedPart:
             if data.data_ptr() % self.form.itemsize:  # torch needs aligned elements.
                 storage = storage.clone()
             with torch.inference_mode(False):
-                values = torch.empty(0, dtype=self.form, device=self.device).set_(storage, 0, self.shape)
+                values = torch.empty(0, dtype=self.form, device=self.device).set_(storage).view(self.shape)
             self.last_read = data, values
         return self.last_read[1]
 
@@ -60,7 +60,9 @@ class PackedPart:
         # Each write gets a new copy, since a copy of the model or a backward pass may hold the last one by now.
         with torch.inference_mode(False):
             values = self.values().clone()
-            self.holder.replace(self.holder.get()._replace(**{self.part: as_bytes(values)}))
+            matrix = self.holder.get()
+            parts = {"codes": matrix.codes, "scales": matrix.scales} | {self.part: as_bytes(values)}
+            self.holder.replace(PackedMatrix(matrix.format, **parts))
         return self.values()
 
 
