@@ -8,19 +8,27 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME
 from ..chat.vocabulary import VOCAB_FILE
 from ..checkpoint.saving import weight_files
 from ..checkpoint.staging import staged_with_code, update_code
+from ..publisher import check_destination
+from .download import Download
+from .hashes import find_blob
 from .settings import copy_config, copy_tokenizer_and_settings
-from .source import find_checkpoint, load_model, output_folder, shard_paths
+from .source import check_small_files, find_checkpoint, find_shards, load_model, output_folder
 
 
 def attach(args: argparse.Namespace) -> None:
     """Attach OUT to SOURCE. If it is attached already, only its code is written again."""
-    source = find_checkpoint(args.source)
+    source = find_checkpoint(args.source, args.revision)
     out = output_folder(args.out, source)
+    check_small_files(source)
+    download = find_shards(args.source, source)
     is_new = is_missing_or_empty(out)
-    if not is_new and not is_attached(out, source):
+    if not is_new and not is_attached(out, download):
         raise FileExistsError(f"{out} exists, and is neither empty nor attached to {source}")
-    # Loading the model checks the whole source before anything is written.
-    model_type = load_model(source, backend="torch", device_map="cpu").config.model_type
+    check_destination(out)
+    # Loading the model checks the whole source before anything is fetched or written.
+    with download.with_stand_ins() as folder:
+        model_type = load_model(folder, backend="torch", device_map="cpu").config.model_type
+    download.fetch()
 
     if not is_new:
         update_code(out)
@@ -28,7 +36,7 @@ def attach(args: argparse.Namespace) -> None:
         return
 
     with staged_with_code(out) as scratch:
-        for path in [*shard_paths(source), *source.glob(SAFE_WEIGHTS_INDEX_NAME)]:
+        for path in [*download.shards, *source.glob(SAFE_WEIGHTS_INDEX_NAME)]:
             link(path, scratch / path.name)
         copy_tokenizer_and_settings(source, scratch, copy_vocabulary=link)
         copy_config(source, scratch, model_type)
@@ -39,18 +47,19 @@ def attach(args: argparse.Namespace) -> None:
 
 
 def link(original: Path, path: Path) -> None:
-    path.symlink_to(original.resolve())
+    """Link to a file. In the Hub's cache, the link goes to the name that tells `inspect --verify` the file's hash."""
+    path.symlink_to(find_blob(original) or original.resolve())
 
 
 def is_missing_or_empty(folder: Path) -> bool:
     return not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
 
 
-def is_attached(out: Path, source: Path) -> bool:
+def is_attached(out: Path, download: Download) -> bool:
     """Tell whether a folder has weight files, and each is a link to the source's file of the same name."""
     if not out.is_dir():
         return False
     paths = [out / name for name in weight_files(out)]
     if not paths:
         return False
-    return all(path.is_symlink() and path.resolve() == (source / path.name).resolve() for path in paths)
+    return all(path.is_symlink() and path.resolve() == download.location_of(path.name) for path in paths)

@@ -140,7 +140,7 @@ class PreparedShard:
                 rows = torch.frombuffer(piece, dtype=dtype).view(-1, num_columns)
                 packed_rows = PackedMatrix.quantize(rows, format)
             except ValueError as error:
-                raise CheckpointError(f"{name} in {entry.path}: {error}") from None
+                raise CheckpointError(f"{name} in {reader.name}: {error}") from None
             for suffix, tensor in packed_rows.stored().items():
                 yield packed_name(name, suffix), tensor.numpy().data
 
@@ -186,5 +186,5 @@ def read_pieces(reader: BufferedReader, name: str, entry: StoredTensor, piece_by
     for start in range(entry.start, entry.end, piece_bytes):
         piece = memoryview(bytearray(min(piece_bytes, entry.end - start)))
         if reader.readinto(piece) < len(piece):
-            raise CheckpointError(f"{entry.path} was cut short while {name} was being read")
+            raise CheckpointError(f"{reader.name} was cut short while {name} was being read")
         yield piece

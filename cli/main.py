@@ -77,23 +77,33 @@ def build_parser() -> argparse.ArgumentParser:
     add_generation_options(chat)
 
     attach = add_command("attach", "Make OUT a remote-code checkpoint that links to SOURCE's weights.", module="attach")
-    attach.add_argument("source", metavar="SOURCE", help=SOURCE_HELP)
+    add_source(attach)
     attach.add_argument("out", metavar="OUT", help="a new folder, or one that attach made")
 
     prepare = add_command(
         "prepare", "Copy SOURCE to OUT with an int8 or int4 trunk. Run it again to resume.", module="prepare"
     )
-    prepare.add_argument("source", metavar="SOURCE", help=SOURCE_HELP)
+    add_source(prepare)
     prepare.add_argument("out", metavar="OUT", help="a new folder, or one that the same command began")
     for option, matrices in BITS_OPTIONS.items():
         prepare.add_argument(option, type=int, choices=[8, 4], default=8, help=f"for {matrices}; default: 8")
 
     inspect = add_command(
-        "inspect", "Check a checkpoint's files, and show where its weights would go.", module="report"
+        "inspect", "Check a checkpoint's headers, and show where its weights would go.", module="report"
     )
     add_memory_options(inspect)
-    inspect.add_argument("source", metavar="SOURCE", help=SOURCE_HELP)
+    add_source(inspect)
+    inspect.add_argument("--verify", action="store_true", help="read every file, and compare it with the Hub's hash")
     return parser
+
+
+def add_source(command: argparse.ArgumentParser) -> None:
+    command.add_argument("source", metavar="SOURCE", help=SOURCE_HELP)
+    add_revision(command)
+
+
+def add_revision(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--revision", metavar="NAME", help="a Hub id's branch, tag or commit; default: main")
 
 
 def add_memory_options(command: argparse.ArgumentParser) -> None:

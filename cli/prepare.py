@@ -19,10 +19,12 @@ from ..checkpoint.matching import StoredTensors, match_tensors
 from ..checkpoint.saving import write_index
 from ..checkpoint.staging import SCRATCH_PREFIX, staged, staged_with_code, update_code
 from ..offload.budget import format_bytes
+from ..publisher import check_destination
 from ..weights.headers import read_headers
 from .container import PreparedShard, choose_formats
+from .download import Download
 from .settings import copy_config, copy_tokenizer_and_settings
-from .source import empty_model, find_checkpoint, output_folder, read_json, shard_paths
+from .source import check_small_files, empty_model, find_checkpoint, find_shards, output_folder, read_json
 
 JOB_FILE = "prepared.json"  # It records the options and the source, so that a second run resumes only the same job.
 SMALL_FILES_BYTES = 100_000_000  # This is room for the index, the vocabulary and the code.
@@ -32,14 +34,18 @@ Shards = Mapping[Path, PreparedShard]  # The keys are the paths of the source's 
 
 def prepare(args: argparse.Namespace) -> None:
     """Write the shards that OUT still lacks. If it is finished, only its code is written again."""
-    source = find_checkpoint(args.source)
+    source = find_checkpoint(args.source, args.revision)
     out = output_folder(args.out, source)
-    paths = shard_paths(source)
+    check_small_files(source)
+    download = find_shards(args.source, source)
     bits = {"bits": args.bits, "mla_bits": args.mla_bits, "head_bits": args.head_bits}
-    job = describe_job(bits, paths)
-    check_resumable(out, job)
+    job = describe_job(bits, download)
+    check_resumable(out, bits, download)
+    check_destination(out)
     model = empty_model(source)
-    shards = plan_shards(model, paths, bits)
+    with download.with_stand_ins() as folder:
+        shards = plan_shards(model, download.shards, folder, bits)
+    source_size = sum(map(download.size_of, download.shards))
 
     for scratch in out.glob(f"{SCRATCH_PREFIX}*"):  # A run that was killed leaves these behind.
         shutil.rmtree(scratch)
@@ -52,7 +58,9 @@ def prepare(args: argparse.Namespace) -> None:
         print(f"{out} is prepared already. Brought its code up to date")
         return
 
-    check_free_space(out, total_size(pending) + SMALL_FILES_BYTES)
+    download.keep_only(pending)
+    download.check_free_space({out: total_size(pending) + SMALL_FILES_BYTES})
+    download.fetch()
     with staged(out) as scratch:
         (scratch / JOB_FILE).write_text(json.dumps(job, indent=2) + "\n")
     write_small_files(source, out, shards)
@@ -60,62 +68,84 @@ def prepare(args: argparse.Namespace) -> None:
     with staged(out) as scratch:
         copy_config(source, scratch, model.config.model_type)
 
-    source_size = sum(path.stat().st_size for path in paths)
     print(f"Prepared {out}: {format_bytes(total_size(shards))}, from {format_bytes(source_size)}")
 
 
-def describe_job(bits: Mapping[str, int], paths: Sequence[Path]) -> dict[str, object]:
-    """Return what the job's file holds: the options, and the size and time of each of the source's shards."""
-    stats = {path.name: path.stat() for path in paths}
-    return {**bits, "source": {name: [stat.st_size, stat.st_mtime_ns] for name, stat in stats.items()}}
+def describe_job(bits: Mapping[str, int], download: Download) -> dict[str, object]:
+    """Return what the job's file holds: the options, what tells each of the source's shards, and any commit."""
+    shards = {path.name: shard_versions(path, download)[0] for path in download.shards}
+    if download.snapshot is None:
+        return {**bits, "source": shards}
+    return {**bits, "source": shards, "commit": download.snapshot.commit}
 
 
-def check_resumable(out: Path, job: Mapping[str, object]) -> None:
+def shard_versions(path: Path, download: Download) -> list[list[int | str]]:
+    """List the ways to tell that a shard is the same as before: by its size with its hash, or with its time.
+
+    The hash comes first, since it is known before a shard is fetched, and stays if the shard is fetched again.
+    """
+    size = download.size_of(path)
+    versions: list[list[int | str]] = []
+    known_hash = download.hash_of(path)
+    if known_hash is not None:
+        versions.append([size, known_hash])
+    if path.exists():
+        versions.append([size, path.stat().st_mtime_ns])
+    return versions
+
+
+def check_resumable(out: Path, bits: Mapping[str, int], download: Download) -> None:
     """Raise unless the folder is new, is empty, or was begun by the same job."""
     if (out / JOB_FILE).is_file():
-        check_same_job(out, job)
+        check_same_job(out, bits, download)
     elif out.exists():
         is_empty = out.is_dir() and all(path.name.startswith(SCRATCH_PREFIX) for path in out.iterdir())
         if not is_empty:
             raise FileExistsError(f"{out} exists, and is neither empty nor begun by prepare")
 
 
-def check_same_job(out: Path, job: Mapping[str, object]) -> None:
+def check_same_job(out: Path, bits: Mapping[str, int], download: Download) -> None:
     earlier_job = read_json(out / JOB_FILE)
-    for key, value in job.items():
+    for key, value in bits.items():
         earlier_value = earlier_job.get(key)
-        if earlier_value == value:
-            continue
-        if key == "source":
-            raise FileExistsError(f"{out} was begun from shards of other sizes or times. Name those, or a new folder")
-        option = "--" + key.replace("_", "-")
-        raise FileExistsError(f"{out} was begun with {option} {earlier_value}. Give that option, or a new folder")
+        if earlier_value != value:
+            option = "--" + key.replace("_", "-")
+            raise FileExistsError(f"{out} was begun with {option} {earlier_value}. Give that option, or a new folder")
+
+    earlier_shards = earlier_job.get("source")
+    if isinstance(earlier_shards, dict) and len(earlier_shards) == len(download.shards):
+        is_unchanged = (earlier_shards.get(path.name) in shard_versions(path, download) for path in download.shards)
+        if all(is_unchanged):
+            return
+    if "commit" in earlier_job:
+        raise FileExistsError(
+            f"{out} was begun from other shards. Give their Hub id with --revision {earlier_job['commit']}, "
+            "or a new folder"
+        )
+    raise FileExistsError(f"{out} was begun from shards of other sizes or times. Name those, or a new folder")
 
 
-def plan_shards(model: PreTrainedModel, paths: Sequence[Path], bits: Mapping[str, int]) -> Shards:
-    """Check the source's headers against its config, and lay out what each of its shards becomes."""
-    stored = read_headers(str(path) for path in paths)
+def plan_shards(model: PreTrainedModel, paths: Sequence[Path], folder: Path, bits: Mapping[str, int]) -> Shards:
+    """Check the source's headers against its config, and lay out what each of its shards becomes.
+
+    The headers are read from the files of the same names in `folder`, which may be stand-ins.
+    """
+    header_paths = {path: str(folder / path.name) for path in paths}
+    stored = read_headers(header_paths.values())
     for name in stored:
         if name.endswith(".qs"):
             raise ValueError(f"The source is prepared already, as {name} shows. Prepare from the float checkpoint")
     match_tensors(model, stored, torch.float32)  # This also shows in the model which projections are MXFP4 already.
     formats = choose_formats(model, bits)
 
-    stored_by_path: dict[str, StoredTensors] = {str(path): {} for path in paths}
+    stored_by_path: dict[str, StoredTensors] = {header_path: {} for header_path in header_paths.values()}
     for name, entry in stored.items():
         stored_by_path[entry.path][name] = entry
-    return {path: PreparedShard(stored_by_path[str(path)], formats) for path in paths}
+    return {path: PreparedShard(stored_by_path[header_paths[path]], formats) for path in paths}
 
 
 def total_size(shards: Shards) -> int:
     return sum(shard.file_size for shard in shards.values())
-
-
-def check_free_space(out: Path, needed: int) -> None:
-    nearest_existing = next(folder for folder in (out, *out.resolve().parents) if folder.exists())
-    free = shutil.disk_usage(nearest_existing).free
-    if free < needed:
-        raise OSError(f"{out} needs {format_bytes(needed)} more, and its disk has {format_bytes(free)} free")
 
 
 def write_small_files(source: Path, out: Path, shards: Shards) -> None:

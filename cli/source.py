@@ -1,47 +1,102 @@
 """Finding and opening the checkpoint that the user named. It runs on the installed code, and never on its own."""
 
 import argparse
+import contextlib
+import difflib
 import json
+import os
 import re
 from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import snapshot_download
 from transformers import PreTrainedModel
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, logging
+from transformers.utils import logging
 
+from ..chat.vocabulary import VOCAB_FILE
+from ..checkpoint.memory_request import AUTOMATIC_MAPS, HOST_PLACES, parse_place
 from ..configuration_kimi_k3 import MERGE_SIZE, KimiK3Config
 from ..demo import MODEL
 from ..modeling_kimi_k3 import KimiK3ForCausalLM, KimiK3ForConditionalGeneration
 from ..processing_kimi_k3 import KimiK3Processor
-from ..weights.headers import read_index
+from ..publisher import PROCESSOR_FILE
+from ..tokenization_kimi import TikTokenTokenizer
+from .download import Download, nearest_existing, shard_paths
+from .hub import Snapshot, fetch_small_files
 
 HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
-DATA_FILES = ["*.json", "*.safetensors", "tiktoken.model"]  # A download from the Hub leaves out the code.
+SETTINGS_FILES = (
+    "generation_config.json",
+    "tokenizer_config.json",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    PROCESSOR_FILE,
+)
 
 
-def find_checkpoint(source: str) -> Path:
-    """Return the folder for a path, a Hub id or "demo". A checkpoint on the Hub is downloaded to the Hub's cache."""
+def find_checkpoint(source: str, revision: str | None = None) -> Path:
+    """Return the folder for a path, a Hub id or "demo".
+
+    For a Hub id, this is one commit's folder in the Hub's cache. No shard is fetched until `find_shards` is asked to.
+    """
     folder = Path(source).expanduser()
-    if source == "demo" and not (folder / "config.json").is_file():
-        return MODEL
-    # If the parent folder exists, then "models/k3" is a mistyped path and not a Hub id.
-    if not folder.exists() and HUB_ID.fullmatch(source) and not folder.parent.exists():
+    if is_hub_id(source):
         try:
-            folder = Path(snapshot_download(source, allow_patterns=DATA_FILES))
+            folder = fetch_small_files(source, revision)
         except OSError as error:
-            raise OSError(f"{source} is not a folder, and fetching it from the Hub failed: {error}") from error
+            raise OSError(f"{error}{spelling_advice(folder)}") from error
+        if not (folder / "config.json").is_file():
+            raise FileNotFoundError(f"{source} on the Hub has no config.json")
+        return folder
+
+    if source == "demo" and not (folder / "config.json").is_file():
+        folder = MODEL
     if not (folder / "config.json").is_file():
-        raise FileNotFoundError(f"{source} is not a folder with a config.json")
+        raise FileNotFoundError(f"{source} is not a folder with a config.json{spelling_advice(folder)}")
+    if revision is not None:
+        raise ValueError(f"--revision is for a Hub id, and {source} is a folder")
     return folder
 
 
+def is_hub_id(source: str) -> bool:
+    """Tell whether a source has the form of a Hub id, and is not also the path of something."""
+    return HUB_ID.fullmatch(source) is not None and not os.path.lexists(source)
+
+
+def spelling_advice(folder: Path) -> str:
+    """Return a sentence to end an error with if a checkpoint beside this path has a similar name, or else no text."""
+    names = [config.parent.name for config in folder.parent.glob("*/config.json")]
+    similar = difflib.get_close_matches(folder.name, names, n=1)
+    return f". Did you mean the folder {folder.parent / similar[0]}?" if similar else ""
+
+
+def find_shards(source: str, folder: Path) -> Download:
+    """List the shards of the folder that `find_checkpoint` gave for this source, and find those that it lacks."""
+    if is_hub_id(source):
+        return Download.from_hub(Snapshot(source, folder))
+    return Download(folder, shard_paths(folder))
+
+
+def check_small_files(folder: Path) -> None:
+    """Raise if the config, a file of settings or the tokenizer cannot be used."""
+    model_class_for(folder).config_class.from_pretrained(folder)
+    for name in SETTINGS_FILES:
+        if (folder / name).exists():
+            read_json(folder / name)
+    if (folder / VOCAB_FILE).exists():
+        TikTokenTokenizer.from_pretrained(folder)
+
+
 def output_folder(name: str, source: Path) -> Path:
-    """Return the folder that the user gave as OUT, or raise if it lies within the source."""
+    """Return the folder that the user gave as OUT, or raise if it lies within the source or cannot be written."""
     out = Path(name).expanduser()
     if out.resolve().is_relative_to(source.resolve()):
         raise ValueError(f"OUT must lie outside {source}, which is never changed")
+    existing = nearest_existing(out)
+    if not existing.is_dir() or (out.is_symlink() and not out.exists()):
+        raise NotADirectoryError(f"{out} cannot be a folder, because a file or a broken link is in the way")
+    if not os.access(existing, os.W_OK | os.X_OK):
+        raise PermissionError(f"{out} cannot be written, because {existing} is read-only for this user")
     return out
 
 
@@ -51,21 +106,6 @@ def read_json(path: Path) -> dict[str, Any]:
         return dict(json.loads(path.read_bytes()))
     except (ValueError, TypeError) as error:
         raise ValueError(f"{path} is not a JSON object: {error}") from error
-
-
-def shard_paths(folder: Path) -> list[Path]:
-    """List the shards that `from_pretrained` reads: the single file if there is one, or else those of the index."""
-    single_file = folder / SAFE_WEIGHTS_NAME
-    if single_file.exists():
-        return [single_file]
-    index = folder / SAFE_WEIGHTS_INDEX_NAME
-    if not index.exists():
-        raise FileNotFoundError(f"{folder} has neither {single_file.name} nor {index.name}")
-    names = sorted(read_index(index))
-    for name in names:
-        if Path(name).name != name:
-            raise ValueError(f"{index} lists {name}, and every shard must lie beside the index")
-    return [folder / name for name in names]
 
 
 def model_class_for(folder: Path) -> type[PreTrainedModel]:
@@ -87,10 +127,34 @@ def load_model(folder: Path, **kwargs: Any) -> PreTrainedModel:
 
 
 def load_model_from_args(folder: Path, args: argparse.Namespace) -> PreTrainedModel:
-    """Load a model as the options of `generate`, `chat` and `serve` ask."""
+    """Load a model as the options of `generate`, `chat` and `serve` ask, and first fetch any shards that it lacks."""
+    check_device(args.device)
     # As a device map, "cpu" would put every weight in memory. With no map, what does not fit stays on disk.
     device_map = None if args.device == "cpu" else args.device
-    return load_model(folder, backend=args.backend, dtype=args.dtype, max_memory=args.max_memory, device_map=device_map)
+    options = {"backend": args.backend, "dtype": args.dtype, "max_memory": args.max_memory, "device_map": device_map}
+    if is_hub_id(args.model):
+        check_small_files(folder)
+        download = find_shards(args.model, folder)
+        if download.missing:
+            download.check_free_space({})
+            # A trial with the same options finds whatever is wrong with them, or with the checkpoint.
+            with download.with_stand_ins() as stand_ins, contextlib.closing(load_model(stand_ins, **options)) as trial:
+                trial.prefix_store(args.prefix_memory)
+            del trial
+            torch.cuda.empty_cache()  # The real model is to find the GPUs' memory free.
+            download.fetch()
+    return load_model(folder, **options)
+
+
+def check_device(name: str) -> None:
+    """Raise if this is a GPU that the machine lacks, which torch would report only with a traceback."""
+    if name in AUTOMATIC_MAPS or parse_place(name) in HOST_PLACES:
+        return
+    device = torch.device(name)
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    num_devices = torch.accelerator.device_count() if accelerator and accelerator.type == device.type else 0
+    if (device.index or 0) >= num_devices:
+        raise ValueError(f"--device is {name}, and torch finds {num_devices} devices of that type")
 
 
 def load_processor(folder: Path, args: argparse.Namespace) -> KimiK3Processor:

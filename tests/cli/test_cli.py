@@ -1,4 +1,3 @@
-import io
 import json
 import os
 import shutil
@@ -9,23 +8,9 @@ import pytest
 from helpers import digests, edit_config
 
 from kimi_k3 import KimiK3ForCausalLM, TikTokenTokenizer
-from kimi_k3.cli.main import main
 from kimi_k3.demo import MODEL
 
 GREEDY = ["--temperature", "0"]
-
-
-@pytest.fixture
-def run(capsys, monkeypatch):
-    def run(*arguments, stdin=b""):
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin), encoding="utf-8"))
-        try:
-            code = main([str(argument) for argument in arguments])
-        except SystemExit as stop:
-            code = stop.code
-        return code, *capsys.readouterr()
-
-    return run
 
 
 def replies(*questions, opening=(), **options):
