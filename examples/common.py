@@ -16,12 +16,14 @@ Chats = list[dict[str, list[int]]]  # Each chat has `input_ids` and `labels`.
 def parse_arguments(description: str) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", help="a folder that kimi-k3 attach or prepare made")
-    parser.add_argument("chats", help='a file with one {"messages": [...]} on each line')
+    parser.add_argument("chats", help="a JSONL file or a JSON array of chats, in any form that read_chats takes")
     parser.add_argument("out", type=Path)
     parser.add_argument("--targets", nargs="+", default="all-linear", help="for LoRA; default: all-linear")
     parser.add_argument("--epochs", type=int, default=1)
     parser.add_argument("--batch", type=int, default=4)
     parser.add_argument("--rate", type=float, default=2e-4, help="the learning rate")
+    parser.add_argument("--ignore-keys", nargs="+", default=(), help="keys of the data to leave out")
+    parser.add_argument("--no-think-tags", dest="think_tags", action="store_false", help="keep <think> as text")
     args = parser.parse_args()
     if args.targets == ["all-linear"]:
         args.targets = "all-linear"  # In a list, PEFT would take it for the name of a module.
@@ -32,7 +34,7 @@ def load_data(args: argparse.Namespace) -> tuple[PreTrainedTokenizerBase, Chats]
     """Return the tokenizer and the chats, or exit. Call it first, so that a bad line is found before a model loads."""
     try:
         tokenizer = AutoTokenizer.from_pretrained(args.model, trust_remote_code=True)
-        chats = read_chats(args.chats, tokenizer)
+        chats = read_chats(args.chats, tokenizer, ignore_keys=args.ignore_keys, think_tags=args.think_tags)
     except (OSError, ValueError) as error:
         sys.exit(f"error: {error}")
     return tokenizer, chats

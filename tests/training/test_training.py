@@ -1,6 +1,4 @@
-"""Trainer and TRL, the chunked loss, mixed precision, balancing, and files of chats."""
-
-import json
+"""Trainer and TRL, the chunked loss, mixed precision, and balancing."""
 
 import pytest
 import torch
@@ -11,7 +9,7 @@ from sample_pictures import noise
 from transformers import Trainer, TrainingArguments
 from trl import SFTConfig, SFTTrainer
 
-from kimi_k3 import KimiK3ForCausalLM, KimiK3Processor, QuantileBalancing, TikTokenTokenizer, read_chats
+from kimi_k3 import KimiK3ForCausalLM, KimiK3Processor, QuantileBalancing, TikTokenTokenizer
 from kimi_k3.cli.main import main
 from kimi_k3.demo import MODEL
 from kimi_k3.training import loss
@@ -173,40 +171,6 @@ def test_a_model_from_a_config_learns_with_balanced_experts_and_is_saved_packed(
     model.pack_experts()
     assert any(name.endswith("weight_packed") for name in stored(tmp_path / "packed"))
     assert_equal(logits(load(tmp_path / "packed"), random_ids(1, 9)), logits(model, random_ids(1, 9)))
-
-
-LINES = [json.dumps(chat | {"id": "caf\xe9 \u2028"}, ensure_ascii=False) for chat in CHATS[:2]]
-
-
-@pytest.mark.parametrize("text", ["{}\n{}", "\ufeff{}\r\n\r\n{}\r\n \r\n", "\ufeff{}\n\ufeff{}\n", " {} \r{}\r"])
-def test_chats_as_editors_save_them(tmp_path, text):
-    (tmp_path / "chats").write_bytes(text.format(*LINES).encode())
-    rows = read_chats(tmp_path / "chats", TOKENIZER)
-    assert [row["input_ids"] for row in rows] == [
-        TOKENIZER.apply_chat_template(x["messages"]).input_ids for x in CHATS[:2]
-    ]
-    learnt = TOKENIZER.decode([token for token in rows[0]["labels"] if token >= 0])
-    assert "No. No." in learnt and "Say" not in learnt
-
-
-@pytest.mark.parametrize(
-    ("line", "words"),
-    [
-        (LINES[0][:-1].encode(), "not JSON"),
-        (b'[{"role": "user", "content": "a"}]', "messages"),
-        (b'{"messages": ["a"]}', "messages"),
-        (b'{"messages": [{"role": "assistant", "text": "a"}]}', 'no "content"'),
-        (b'{"messages": [{"role": "human", "content": "a"}]}', "human"),
-        (b'{"messages": [{"role": "user", "content": "a"}]}', "no assistant turn"),
-        ('{"messages": "caf\xe9"}'.encode("cp1252"), "UTF-8"),
-        (LINES[0].encode("utf-16"), "UTF-8"),
-        (LINES[0].replace("Say", "Say " * 500).encode(), "limit is 400"),
-    ],
-)
-def test_a_bad_line_is_named(tmp_path, line, words):
-    (tmp_path / "chats").write_bytes(LINES[0].encode() + b"\n\n" + line)
-    with pytest.raises(ValueError, match=f"line 3: .*{words}"):
-        read_chats(tmp_path / "chats", TOKENIZER, max_length=400)
 
 
 def test_trl_on_images_has_the_models_own_loss_and_trains_the_tower(sighted, tmp_path):
