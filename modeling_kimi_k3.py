@@ -9,11 +9,13 @@ from transformers.cache_utils import Cache
 from transformers.modeling_outputs import MoeCausalLMOutputWithPast, MoeModelOutputWithPast
 from transformers.utils import can_return_tuple
 
-from .cache.snapshots import UNKNOWN_ID
+from .cache.model_cache import CacheUpdate
 from .configuration_kimi_k3 import KimiK3Config, KimiK3TextConfig
+from .inference.chunks import CallInputs, ChunkedCall, needs_chunks
 from .inference.generation import KimiK3GenerationMixin
+from .inference.head import compute_logits, compute_loss, count_logits_bytes
 from .inference.passes import OPTIONAL_OUTPUTS, OutputCollector, is_last_layer_watched, prepare_pass
-from .inference.prompt_images import PromptImages, VisionModules, encode_images, read_grids, with_idle_tower
+from .inference.prompt_images import PromptImages, VisionModules, encode_images, read_grids
 from .inference.runtime import Runtime, in_one_read_scope
 from .internals.transformers import CACHE_KEY
 from .network.decoder_layer import KimiK3DecoderLayer, last_positions
@@ -22,7 +24,6 @@ from .network.linear import projection
 from .network.sequences import PassContext
 from .network.vision import Projector, VisionSizes, VisionTower
 from .pretrained import KimiK3PreTrainedModel
-from .training.loss import chunked_loss, lazy_logits, should_chunk_loss
 
 
 class KimiK3Model(KimiK3PreTrainedModel):
@@ -57,6 +58,7 @@ class KimiK3Model(KimiK3PreTrainedModel):
         tokens: Tensor | None = None,
         pixel_values: Tensor | None = None,
         grid_thws: Tensor | None = None,
+        logits_bytes: int = 0,
         **kwargs: Any,
     ) -> MoeModelOutputWithPast:
         """Map `input_ids [batch, tokens]` or `inputs_embeds` to `last_hidden_state [batch, tokens, hidden]`.
@@ -66,6 +68,7 @@ class KimiK3Model(KimiK3PreTrainedModel):
             cache: This is the name that newer versions of transformers give to `past_key_values`.
             positions_needed: If it is not 0, `last_hidden_state` may hold only that many last positions.
             tokens: The ids that a cache should remember for `inputs_embeds`.
+            logits_bytes: The size of what the caller's head will make of the result, which needs memory too.
         """
         if (input_ids is None) == (inputs_embeds is None):
             raise ValueError("Pass either input_ids or inputs_embeds")
@@ -73,32 +76,38 @@ class KimiK3Model(KimiK3PreTrainedModel):
         images = None
         if pixel_values is not None:
             images = PromptImages(self, input_ids, attention_mask, pixel_values, grid_thws)
-            assert input_ids is not None
-            hidden_states = images.embed(input_ids)
-        else:
-            hidden_states = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
-            hidden_states = with_idle_tower(self, hidden_states)  # This matters only in distributed training.
-
+        inputs = CallInputs(input_ids, inputs_embeds, images)
+        collector = OutputCollector(self.config, kwargs)
         cache = past_key_values if cache is None else cache
+        if use_cache is None:
+            use_cache = self.config.use_cache and not self.training
+
+        is_chunked = needs_chunks(self, inputs, cache, use_cache, collector, logits_bytes)
+        hidden_states = inputs.positions if is_chunked else inputs.embed(self)  # Each chunk is embedded by itself.
         cu_seq_lens = kwargs.get("cu_seq_lens_q")
-        context = prepare_pass(
+        context, size = prepare_pass(
             self, hidden_states, attention_mask, position_ids, cu_seq_lens, cache, use_cache, positions_needed
         )
-        collector = OutputCollector(self.config, kwargs)
-        if collector.outputs:
-            output = self.run_layers(hidden_states, context, collector)
-        elif 0 < positions_needed < hidden_states.shape[1] and not is_last_layer_watched(self):
-            output = self.run_layers(hidden_states, context, num_kept=positions_needed)
-        else:
-            output = self.runtime.run_layers(self, hidden_states, context)
-
-        if context.cache is not None and not torch.compiler.is_compiling():
-            if input_ids is not None:
-                tokens = input_ids if images is None else images.tokens(input_ids)
-            elif tokens is None:
-                tokens = torch.full(hidden_states.shape[:2], UNKNOWN_ID, device=hidden_states.device)
-            context.cache.append_tokens(tokens.long(), context.sequences.token_mask)
+        with CacheUpdate(cache):
+            if is_chunked:
+                output = ChunkedCall(self, inputs, context, collector, positions_needed).run()
+                self.runtime.host_memory.leave_room(size, logits_bytes)
+            else:
+                self.runtime.reserve(self, size)
+                output = self.run_pass(hidden_states, context, collector, positions_needed)
+            if context.cache is not None and not torch.compiler.is_compiling():
+                context.cache.append_tokens(inputs.cache_tokens(tokens).long(), context.sequences.token_mask)
         return MoeModelOutputWithPast(last_hidden_state=output, **{CACHE_KEY: context.cache}, **collector.as_tuples())
+
+    def run_pass(
+        self, hidden_states: Tensor, context: PassContext, collector: OutputCollector, positions_needed: int
+    ) -> Tensor:
+        """Do `run_layers` in the cheapest way that gives what was asked for."""
+        if collector.outputs:
+            return self.run_layers(hidden_states, context, collector)
+        if 0 < positions_needed < hidden_states.shape[1] and not is_last_layer_watched(self):
+            return self.run_layers(hidden_states, context, num_kept=positions_needed)
+        return self.runtime.run_layers(self, hidden_states, context)
 
     def run_layers(
         self, hidden_states: Tensor, context: PassContext, collector: OutputCollector | None = None, num_kept: int = 0
@@ -137,6 +146,10 @@ class KimiK3Model(KimiK3PreTrainedModel):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
         self.runtime.invalidate()
         return super()._apply(fn, recurse)
+
+    def __getstate__(self) -> dict[str, Any]:
+        self.runtime.host_memory.prepare_for_copy()  # `deepcopy` and `pickle` call this before they copy a weight.
+        return super().__getstate__()
 
 
 class KimiK3ForCausalLM(KimiK3GenerationMixin, KimiK3PreTrainedModel):
@@ -181,35 +194,31 @@ class KimiK3ForCausalLM(KimiK3GenerationMixin, KimiK3PreTrainedModel):
                     kwargs[flag] = True
             if use_cache is None and getattr(self.config, "use_cache", None) is False:
                 use_cache = False
-        outputs = self.base_model(
-            input_ids=input_ids,
-            attention_mask=attention_mask,
-            position_ids=position_ids,
-            past_key_values=past_key_values,
-            inputs_embeds=inputs_embeds,
-            use_cache=use_cache,
-            cache=cache,
-            positions_needed=logits_to_keep if isinstance(logits_to_keep, int) else 0,
-            pixel_values=pixel_values,
-            grid_thws=grid_thws,
-            return_dict=True,
-            **kwargs,
-        )
-
-        kept_positions = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
-        hidden_states = outputs.last_hidden_state[:, kept_positions]
-        head = self.get_output_embeddings()
-        loss = None
-        if labels is None:
-            logits = head(hidden_states)
-        else:
-            vocab_size = self.config.get_text_config().vocab_size
-            if should_chunk_loss(hidden_states, head, vocab_size):
-                loss = chunked_loss(hidden_states, labels, head, self.loss_function, vocab_size, **kwargs)
-                logits = lazy_logits(hidden_states, head, vocab_size)
+        ids_or_embeds = inputs_embeds if input_ids is None else input_ids
+        with CacheUpdate(past_key_values if cache is None else cache):
+            outputs = self.base_model(
+                input_ids=input_ids,
+                attention_mask=attention_mask,
+                position_ids=position_ids,
+                past_key_values=past_key_values,
+                inputs_embeds=inputs_embeds,
+                use_cache=use_cache,
+                cache=cache,
+                positions_needed=logits_to_keep if isinstance(logits_to_keep, int) else 0,
+                pixel_values=pixel_values,
+                grid_thws=grid_thws,
+                # With labels, logits of any size worth counting are computed only if something uses them.
+                logits_bytes=count_logits_bytes(self, ids_or_embeds, logits_to_keep) if labels is None else 0,
+                return_dict=True,
+                **kwargs,
+            )
+            kept_positions = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
+            hidden_states = outputs.last_hidden_state[:, kept_positions]
+            loss = None
+            if labels is None:
+                logits = compute_logits(self, hidden_states)
             else:
-                logits = head(hidden_states)
-                loss = self.loss_function(logits, labels, logits.shape[-1], **kwargs)
+                loss, logits = compute_loss(self, hidden_states, labels, kwargs)
         other_outputs = {name: value for name, value in outputs.items() if name != "last_hidden_state"}
         return MoeCausalLMOutputWithPast(loss=loss, logits=logits, **other_outputs)
 

@@ -1,8 +1,9 @@
 """The model's state between calls: an object for each layer, and the tokens that the layers have seen."""
 
+import contextlib
 import copy
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -26,6 +27,7 @@ class KimiK3Cache(Cache):
     """
 
     layers: list[Any]  # Each attention module knows which of the two classes its own index holds.
+    is_spoiled = False  # An error or Ctrl-C has cut a change short.
 
     def __init__(self, config: PreTrainedConfig) -> None:
         self.initialize(config.get_text_config().layer_types)
@@ -38,6 +40,7 @@ class KimiK3Cache(Cache):
         self.reset()
 
     def reset(self) -> None:
+        self.is_spoiled = True
         super().reset()
         # These lag behind the layers during a pass, and after one under torch.compile. `tokens` fills the gap.
         self.known_tokens = torch.empty(0, 0, dtype=torch.long, device="cpu")
@@ -46,6 +49,7 @@ class KimiK3Cache(Cache):
         self.is_draft = False  # The cache belongs to the assistant model in assisted decoding.
         self.recording_start: int | None = None  # `crop` can go back as far as this length.
         self.needs_devices = False  # `restore` has left all the tensors on the host.
+        self.is_spoiled = False
 
     def kda_layers(self) -> dict[int, KDALayer]:
         return {layer_idx: self.layers[layer_idx] for layer_idx, kind in enumerate(self.layer_kinds) if kind == KDA}
@@ -95,13 +99,22 @@ class KimiK3Cache(Cache):
         self.known_tokens = torch.cat([earlier.to(tokens.device), tokens], dim=1)
 
     def check(self) -> None:
-        """Raise if a call was interrupted after it had changed some of the layers."""
+        """Raise if a call failed or was interrupted after it had changed the cache."""
         length = self.get_seq_length()
         for layer in self.layers:
-            if layer.is_changing or layer.length != length:
+            if self.is_spoiled or layer.is_changing or layer.length != length:
                 raise ValueError(
-                    "This cache is half updated, by a call that was interrupted. Start again from an empty one"
+                    "This cache is half updated, by a call that failed or was interrupted. "
+                    "Reset it, restore a snapshot, or use a new one"
                 )
+
+    @contextlib.contextmanager
+    def changing(self) -> Iterator[None]:
+        """Have `check` refuse the cache from now on, unless the change gets to its end."""
+        was_spoiled = self.is_spoiled
+        self.is_spoiled = True
+        yield
+        self.is_spoiled = was_spoiled
 
     def reserve(self, num_tokens: int) -> None:
         """Let the latents' next growth leave room for a reply of this length, so that decoding does not move them."""
@@ -112,11 +125,13 @@ class KimiK3Cache(Cache):
 
     def map_rows(self, change: TensorChange) -> None:
         """Apply a function of the batch dimension to every tensor. The marks are dropped."""
-        if self.rows:
-            self.known_tokens = change(self.tokens)
-        for layer in self.layers:
-            layer.map_tensors(change)
-        self.restart_recording()
+        self.check()
+        tokens = change(self.tokens) if self.rows else self.known_tokens  # A bad index fails here, and spoils nothing.
+        with self.changing():
+            self.known_tokens = tokens
+            for layer in self.layers:
+                layer.map_tensors(change)
+            self.restart_recording()
 
     def batch_select_indices(self, indices: Tensor | Sequence[int]) -> None:
         self.map_rows(lambda tensor: tensor[torch.as_tensor(indices, device=tensor.device)])
@@ -240,22 +255,23 @@ class KimiK3Cache(Cache):
             raise ValueError("This snapshot is of a model with other layers")
 
         self.reset()
-        for layer_idx, kda_layer in kda_layers.items():
-            kda_layer.state = snapshot.states[layer_idx].map(Tensor.clone)
-            kda_layer.length = snapshot.length
-        for layer_idx, mla_layer in mla_layers.items():
-            mla_layer.set_buffer(snapshot.latents(layer_idx), snapshot.length)
-        self.known_tokens = snapshot.tokens
-        self.is_padded = PADDING_ID in snapshot.tokens
-        self.needs_devices = True
+        with self.changing():
+            for layer_idx, kda_layer in kda_layers.items():
+                kda_layer.state = snapshot.states[layer_idx].map(Tensor.clone)
+                kda_layer.length = snapshot.length
+            for layer_idx, mla_layer in mla_layers.items():
+                mla_layer.set_buffer(snapshot.latents(layer_idx), snapshot.length)
+            self.known_tokens = snapshot.tokens
+            self.is_padded = PADDING_ID in snapshot.tokens
+            self.needs_devices = True
 
     def move_to(self, devices: Sequence[torch.device]) -> None:
         """Move each layer's tensors to the device that is given for it."""
         marks = self.marks
-        self.needs_devices = False
         for layer, device in zip(self.layers, devices, strict=True):
             layer.map_tensors(lambda tensor, device=device: tensor.to(device))
         self.mark(marks)  # `map_tensors` has dropped them.
+        self.needs_devices = False
 
     def save(self, path: str | os.PathLike[str], model: PreTrainedModel) -> None:
         """Write a safetensors file. `model` is the one that filled this cache, with the same adapters active."""
@@ -272,9 +288,10 @@ class KimiK3Cache(Cache):
 
     def activate_past_recording(self, **kwargs: Any) -> None:
         """From here on, record what `crop` needs. That is 20 MB a token for the full model, until the next `crop`."""
-        self.recording_start = self.get_seq_length()
-        for layer in self.kda_layers().values():
-            layer.journal = Journal()
+        with self.changing():
+            self.recording_start = self.get_seq_length()
+            for layer in self.kda_layers().values():
+                layer.journal = Journal()
 
     def restart_recording(self) -> None:
         """If the cache is recording, start again from the present length, because its rows have changed."""
@@ -309,11 +326,12 @@ class KimiK3Cache(Cache):
                 "before them"
             )
 
-        self.known_tokens = self.tokens[:, : length - num_removed]
-        for layer in self.layers:
-            layer.take_back(num_removed, self.ops)
-        if self.is_croppable:
-            self.recording_start = length - num_removed
+        with self.changing():
+            self.known_tokens = self.tokens[:, : length - num_removed]
+            for layer in self.layers:
+                layer.take_back(num_removed, self.ops)
+            if self.is_croppable:
+                self.recording_start = length - num_removed
 
 
 class CacheGroup:
@@ -343,6 +361,30 @@ class CacheGroup:
 
 # The package and a checkpoint's remote code each have their own copy of these classes, and a model takes either. So the
 # functions below recognise them by their attributes.
+
+
+class CacheUpdate:
+    """The part of a call in which a cache takes new tokens. If it raises once the cache has any, that is spoiled.
+
+    The layers may all agree by then. But the caller has had no result, and would feed the same tokens a second time.
+    """
+
+    def __init__(self, cache: Cache | CacheGroup | None) -> None:
+        self.caches = () if cache is None else caches_in(cache)
+        self.lengths_before = self.lengths()
+
+    def lengths(self) -> list[int]:
+        """A cache of another class counts as empty, since the call will either refuse it or make it one of ours."""
+        return [cache.get_seq_length() if hasattr(cache, "layer_kinds") else 0 for cache in self.caches]
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, error_type: type[BaseException] | None, *details: object) -> None:
+        if error_type is not None:
+            for cache, before, after in zip(self.caches, self.lengths_before, self.lengths(), strict=True):
+                if after != before:
+                    cache.is_spoiled = True
 
 
 def caches_in(cache: Cache | CacheGroup) -> Sequence[KimiK3Cache]:

@@ -73,6 +73,7 @@ def plan_host_memory(
     budget = choose_budget(movable, fixed_bytes, request.host_limit, AMPLE_CHUNK_TOKENS * activations.per_token)
     plan = plan_memory(movable, fixed_bytes, budget, 0 if is_toy else activations.prompt_room(budget))
     plan.spare_bytes //= ranks_in_budget
+    plan.is_distributed = is_distributed
     return plan, None if is_toy else activations
 
 

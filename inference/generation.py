@@ -189,10 +189,13 @@ class KimiK3GenerationMixin(GenerationHooks):
         if config.prefill_chunk_size:
             chunk_size = config.prefill_chunk_size
         elif wants_prompt_outputs(config):
-            chunk_size = len(unseen)
+            chunk_size = len(unseen)  # The call cuts itself if it must, and puts its outputs together.
         else:
-            context = model_kwargs[CACHE_KEY].get_seq_length() + len(unseen)
-            chunk_size = self.base_model.runtime.chunk_size(self.base_model.device, rows, len(unseen), context)
+            num_cached = model_kwargs[CACHE_KEY].get_seq_length()
+            runtime = self.base_model.runtime
+            if self.base_model.device.type == "cpu":
+                runtime.host_memory.require_prompt(rows, len(unseen), num_cached)
+            chunk_size = runtime.chunk_size(self.base_model.device, rows, len(unseen), num_cached + len(unseen))
 
         for start in unseen[::chunk_size]:
             stop = min(start + chunk_size, unseen.stop)

@@ -1,5 +1,6 @@
 """What is checked and settled before a forward pass begins. Here `model` is a `KimiK3Model`."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,7 +13,7 @@ from ..cache.model_cache import CacheGroup, KimiK3Cache, caches_in, check_cache
 from ..internals.torch import is_hooked
 from ..internals.transformers import attention_implementation
 from ..network.sequences import PassContext, Sequences
-from ..offload.budget import PassSize
+from ..offload.budget import FLOAT32_BYTES, PassSize
 
 OPTIONAL_OUTPUTS = ("hidden_states", "attentions", "router_logits")
 
@@ -33,6 +34,21 @@ class OutputCollector:
             if value is not None:
                 collected.append(value)
 
+    def empty_copy(self) -> "OutputCollector":
+        """Return a collector of the same outputs, for one chunk of the call."""
+        collector = copy.copy(self)
+        collector.outputs = {name: [] for name in self.outputs}
+        return collector
+
+    def bytes_per_token(self, model: PreTrainedModel) -> int:
+        """Return what the hidden states and the router logits take for one token, if they are collected."""
+        total = 0
+        if "hidden_states" in self.outputs:
+            total += (len(model.layers) + 1) * model.config.hidden_size * model.dtype.itemsize
+        if "router_logits" in self.outputs:
+            total += sum(model.config.num_experts * FLOAT32_BYTES for layer in model.layers if layer.is_moe)
+        return total
+
     def as_tuples(self) -> dict[str, tuple[Tensor, ...]]:
         return {name: tuple(collected) for name, collected in self.outputs.items()}
 
@@ -44,10 +60,10 @@ def prepare_pass(
     position_ids: Tensor | None,
     cu_seq_lens: Tensor | None,
     cache: KimiK3Cache | CacheGroup | None,
-    use_cache: bool | None,
+    use_cache: bool,
     positions_needed: int,
-) -> PassContext:
-    """Check a pass's arguments, give it a cache if it should have one, and reserve its memory."""
+) -> tuple[PassContext, PassSize]:
+    """Check a pass's arguments, give it a cache if it should have one, and measure it."""
     if hidden_states.ndim != 3 or not hidden_states.numel():
         shape = list(hidden_states.shape[:-1])
         raise ValueError(f"The input must be a batch of one or more tokens, not of shape {shape}")
@@ -76,8 +92,6 @@ def prepare_pass(
         raise ValueError("Padding cannot be rolled back. Feed it before recording, or call stop_recording()")
 
     is_recomputed = model.gradient_checkpointing and model.training and torch.is_grad_enabled()
-    if use_cache is None:
-        use_cache = model.config.use_cache and not model.training
     if sequences.starts is not None or is_recomputed:
         if cache is not None:
             raise ValueError("A cache cannot be used with packed sequences or with gradient checkpointing")
@@ -85,8 +99,7 @@ def prepare_pass(
         cache = KimiK3Cache(model.config)
 
     size = PassSize(batch, tokens, num_cached, other_lengths, positions_needed or tokens, is_recomputed)
-    model.runtime.reserve(model, size)
-    return PassContext(sequences, cache)
+    return PassContext(sequences, cache), size
 
 
 def adopt_cache(model: PreTrainedModel, cache: KimiK3Cache, batch: int) -> None:

@@ -74,6 +74,19 @@ class Sequences:
         """Keep what KDA needs for some of the tokens of a pass with a cache, which is never packed."""
         return self if self.token_mask is None else Sequences(token_mask=self.token_mask[:, span])
 
+    def part(self, rows: slice, span: slice, keys: slice) -> "Sequences":
+        """Describe a pass over some of the rows and tokens, which sees only `keys` of the positions in `key_mask`.
+
+        `span` must hold whole packed sequences, or lie within the one that `keys` starts with.
+        """
+        token_mask = None if self.token_mask is None else self.token_mask[rows, span].contiguous()
+        key_mask = None if self.key_mask is None else self.key_mask[rows, keys].contiguous()
+        if self.starts is None or self.first_keys is None or not self.starts[rows, span][:, 1:].any():
+            return Sequences(token_mask=token_mask, key_mask=key_mask)
+        starts = self.starts[rows, span].clone()
+        starts[:, 0] = False
+        return Sequences(token_mask, starts, key_mask, first_keys=self.first_keys[rows, span] - keys.start)
+
     def key_mask_for_buffer(self, capacity: int) -> Tensor | None:
         """Pad `key_mask` to the length of a buffer of latents, all of which a static step is given."""
         if self.key_mask is None:

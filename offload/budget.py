@@ -53,6 +53,7 @@ class PassSize(NamedTuple):
     other_lengths: Sequence[int] = ()  # These are the lengths of the group's other caches.
     num_logits: int = 1  # Each row gets logits at this many positions.
     is_recomputed: bool = False  # Gradient checkpointing is on.
+    kept_bytes: int = 0  # The outputs of a call's other chunks take this much meanwhile.
 
 
 class ActivationMemory:
@@ -65,11 +66,13 @@ class ActivationMemory:
     def __init__(self, config: KimiK3TextConfig, itemsize: int) -> None:
         self.num_layers = len(config.layer_types)
         self.kda_state = kda_state_bytes(config)
+        self.num_kda_layers = config.layer_types.count(KDA)
         self.per_token = bytes_per_new_token(config, itemsize)
 
         # Each MLA layer caches a latent and a shared key for a token, in a buffer that grows by a quarter at a time.
         latent_size = config.kv_lora_rank + (config.qk_rope_head_dim or 0)
-        self.per_cached_token = config.layer_types.count(MLA) * latent_size * itemsize * 5 // 4
+        self.per_latent_token = config.layer_types.count(MLA) * latent_size * itemsize
+        self.per_cached_token = self.per_latent_token * 5 // 4
         # For a prompt, one MLA layer at a time expands all its latents: each head has the output of `kv_b_proj`, and
         # a whole key that is put together from it.
         expanded_size = config.qk_nope_head_dim + config.v_head_dim + qk_head_dim(config)
@@ -90,6 +93,22 @@ class ActivationMemory:
         per_row = tokens * self.per_token + num_logits * self.per_logits
         return self.for_context(rows, context, is_prompt=tokens > 1) + rows * per_row
 
+    def for_layers(self, rows: int, tokens: int, context: int, has_cache: bool) -> int:
+        """Return `for_pass` without the head. If no cache keeps them, only one layer's state exists at a time."""
+        per_row = tokens * self.per_token + context * self.per_expanded_token
+        if has_cache:
+            return rows * (per_row + self.kda_state + context * self.per_cached_token)
+        return rows * (per_row + self.kda_state // max(1, self.num_kda_layers))
+
+    def least_for_tokens(self, tokens: int) -> int:
+        """Return bytes that a pass over so many tokens is sure to take, where `per_token` is an allowance."""
+        return tokens * self.per_token // 4
+
+    def least_for_cache(self, rows: int, tokens: int, num_cached: int) -> int:
+        """Return the bytes that a cache is sure to grow by."""
+        state = 0 if num_cached else self.kda_state
+        return rows * (state + tokens * self.per_latent_token)
+
     def for_min_chunk(self) -> int:
         return self.for_pass(rows=1, tokens=MIN_CHUNK_TOKENS, context=MIN_CHUNK_TOKENS)
 
@@ -109,6 +128,10 @@ class ActivationMemory:
     def prompt_room(self, budget: int) -> int:
         """Return the bytes that do more for a long prompt than for the trunk, as each chunk may read every weight."""
         return min(budget // PROMPT_ROOM_DIVISOR, AMPLE_CHUNK_TOKENS * self.per_token)
+
+    def min_head_bytes(self) -> int:
+        """Return the room that the head has under any budget. By then the layers have freed their scratch memory."""
+        return RUNTIME_BYTES // 4
 
     def min_overhead(self, stored_bytes: int, num_tensors: int) -> int:
         """Return the fewest bytes for all that is not a weight, given the size of the checkpoint.
@@ -187,7 +210,7 @@ class RingSize(NamedTuple):
     slot_size: int
 
 
-@dataclass
+@dataclass(eq=False)
 class MemoryPlan:
     """Which weights stay on disk, and what the rest of a budget is for."""
 
@@ -198,6 +221,7 @@ class MemoryPlan:
     rings: dict[WeightKind, RingSize] = field(default_factory=dict)
     # A matrix on disk that is named here keeps this many of its first slabs in memory.
     kept_slabs: dict[str, int] = field(default_factory=dict)
+    is_distributed: bool = False  # Several processes share the model.
 
 
 def total_bytes(parts: Sequence[MovableWeights]) -> int:

@@ -1,18 +1,21 @@
 """A model's budget on the host at work: before each pass, the cache of experts gives way to what the pass needs."""
 
 import math
+import sys
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
+import psutil
 import torch
 
 from ..internals.torch import is_being_traced
 from ..weights.mappings import Mappings
-from .budget import MIN_CHUNK_TOKENS, ActivationMemory, MemoryPlan, PassSize
+from .budget import MIN_CHUNK_TOKENS, RUNTIME_BYTES, ActivationMemory, MemoryPlan, PassSize, format_bytes
 from .direct_reads import Reader
 from .disk_experts import ExpertCache
+from .free_memory import free_memory
 
 
 class HasBudget(Protocol):
@@ -45,6 +48,24 @@ class HostMemory:
         if not is_being_traced():
             self.mappings.check()
 
+    @property
+    def cached_bytes(self) -> int:
+        """The bytes that the cache of experts has taken."""
+        if self.expert_cache is None:
+            return 0
+        return sum(map(len, self.expert_cache.quotas.kept)) * self.expert_cache.slot_size
+
+    def prepare_for_copy(self) -> None:
+        """Empty the cache of experts, since a copy of the model needs memory for its float weights."""
+        self.shrink_cache(0)
+
+    def shrink_cache(self, num_bytes: int) -> None:
+        """Cut the cache of experts to at most this size until the next pass. It waits for another thread's pass."""
+        cache = self.expert_cache
+        if cache is not None and num_bytes < cache.quotas.capacity * cache.slot_size:
+            with cache.ring.reader.lock:
+                cache.resize(min(num_bytes, cache.quotas.capacity * cache.slot_size))
+
     def reserve(self, size: PassSize) -> None:
         """Resize the cache of experts, so that it leaves room for a pass."""
         if self.expert_cache is None:
@@ -57,7 +78,12 @@ class HostMemory:
                 needed += self.activations.for_training(size.rows, size.tokens, size.is_recomputed)
             # The allocator may keep what the last prompt took, so a decoding step is never counted as less.
             needed = max(needed, self.activations.for_min_chunk())
-        self.reserve_bytes(needed)
+        self.reserve_bytes(needed + size.kept_bytes)
+
+    def leave_room(self, size: PassSize, logits_bytes: int) -> None:
+        """Shrink the cache of experts for the logits of a call that has gone through the layers in chunks."""
+        if logits_bytes:
+            self.reserve(size._replace(tokens=1, num_cached=size.num_cached + size.tokens, kept_bytes=logits_bytes))
 
     def reserve_bytes(self, num_bytes: int) -> None:
         if self.expert_cache is not None:
@@ -78,11 +104,44 @@ class HostMemory:
         needed = self.activations.for_caches(lengths) + MIN_CHUNK_TOKENS * self.activations.per_token
         return self.room_beside(needed) >= 0
 
-    def chunk_size(self, rows: int, tokens: int, context: int) -> int:
+    def chunk_size(self, rows: int, tokens: int, context: int, kept_bytes: int = 0) -> int:
         """Return the tokens of each row that go through the layers together: as many as fit, in equal chunks."""
         if self.activations is None:
             return tokens
         fixed = self.activations.for_context(rows, context, is_prompt=True) + rows * self.activations.per_logits
-        fitting_tokens = max(MIN_CHUNK_TOKENS, self.room_beside(fixed) // self.activations.per_token)
+        fitting_tokens = max(MIN_CHUNK_TOKENS, self.room_beside(fixed + kept_bytes) // self.activations.per_token)
         num_chunks = math.ceil(tokens / max(1, fitting_tokens // rows))
         return math.ceil(tokens / num_chunks)
+
+    def reserve_for_head(self, wanted: int, hidden_bytes: int) -> int:
+        """Return how many of the bytes that the head wants, beside its input and its logits, it may take."""
+        assert self.activations is not None
+        if wanted <= self.activations.min_head_bytes():
+            return wanted
+        granted = min(wanted, max(self.room_beside(hidden_bytes), self.activations.min_head_bytes()))
+        if self.expert_cache is not None:
+            self.expert_cache.resize(self.expert_cache.quotas.capacity * self.expert_cache.slot_size - granted)
+        return granted
+
+    # What no budget can hold
+
+    def require_prompt(self, rows: int, tokens: int, num_cached: int) -> None:
+        """Raise if the machine cannot hold this prompt's context, when it goes through a cache in chunks."""
+        if self.activations is None or tokens <= MIN_CHUNK_TOKENS:
+            return
+        needed = self.activations.least_for_cache(rows, tokens, num_cached)
+        if rows == 1:  # The chunks of several rows may be so short that MLA does not expand its latents.
+            needed += (num_cached + tokens) * self.activations.per_expanded_token
+        self.require(needed, rows, tokens)
+
+    def require(self, num_bytes: int, rows: int, tokens: int) -> None:
+        """Raise if a call is sure to take more than the machine has, since Linux would then kill the process."""
+        if self.room_beside(num_bytes) >= 0 or sys.platform != "linux":
+            return
+        available = free_memory() + psutil.swap_memory().free + self.cached_bytes
+        if num_bytes > available + RUNTIME_BYTES:  # The allocator may hold some memory that it can use again.
+            raise MemoryError(
+                f"A call on {rows:,} × {tokens:,} tokens needs at least {format_bytes(num_bytes)}, and this machine or "
+                f"container has {format_bytes(available)} free. Pass fewer rows or tokens, or ask for fewer outputs, "
+                "as with logits_to_keep=1 or use_cache=False"
+            )

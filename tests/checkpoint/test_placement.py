@@ -264,7 +264,7 @@ def test_a_long_prompt_takes_the_caches_memory_and_then_goes_in_chunks(checkpoin
     assert lengths[0][1] == lengths[3][1] == full > lengths[2][1]
 
 
-def test_a_prompts_records_are_not_cut_by_the_budget(checkpoint, monkeypatch):
+def test_a_prompts_records_are_whole_under_any_budget(checkpoint, monkeypatch):
     monkeypatch.setattr(budget, "RUNTIME_BYTES", 0)
     model = load(checkpoint(), max_memory={"cpu": min_budget(checkpoint())})
     output = greedy(model, random_ids(1, 600), 1, output_hidden_states=True, return_dict_in_generate=True)
