@@ -7,6 +7,7 @@ PEFT puts two kinds of *wrapper* around a model's modules. A *layer*, such as Lo
 The other kind, for `modules_to_save`, holds a whole trained copy of the module for each adapter.
 """
 
+import copy
 import functools
 import sys
 from collections.abc import Callable
@@ -251,3 +252,32 @@ def add_watched_adapter(
     check(getattr(kwargs.get("config"), "use_dora", False))
     type(layer).update_layer(layer, adapter, *args, **kwargs)
     finish(layer, adapter)
+
+
+# Adapters' own weights, and trial merges
+
+
+def adapter_parameters(model: nn.Module) -> list[nn.Parameter]:
+    """List the parameters that PEFT has added to a model, in the same order in every process."""
+    found: dict[nn.Parameter, None] = {}
+    for wrapper in filter(is_adapter_wrapper, model.modules()):
+        for name, weight in wrapper.named_parameters():
+            if not set(name.split(".")).intersection(WRAPPED_CHILDREN):
+                found[weight] = None
+    return list(found)
+
+
+def merge_layer(layer: PeftLayer, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
+    """Run PEFT's own merge of a layer, even after `replace_merge`."""
+    type(layer).merge(layer, safe_merge=safe_merge, adapter_names=adapter_names)
+
+
+def merged_in_float32(layer: PeftLayer, adapter_names: list[str] | None) -> nn.Module:
+    """Return a float32 copy of a layer's base, into which PEFT has merged adapters of any kind."""
+    # `deepcopy` takes what it finds here in place of a copy. A replaced `merge` may refer to all the other layers.
+    copies: dict[int, object] = {id(vars(layer).get("merge")): None}
+    for weight in base_layer(layer).parameters():
+        copies[id(weight)] = nn.Parameter(weight.detach().to(torch.float32, copy=True))
+    trial = copy.deepcopy(layer, copies)
+    merge_layer(trial, adapter_names=adapter_names)
+    return base_layer(trial)

@@ -131,3 +131,11 @@ def written_arguments(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, 
     parameters = op._schema.arguments
     given = {parameter.name: value for parameter, value in zip(parameters, args, strict=False)} | dict(kwargs)
     return [given.get(parameter.name) for parameter in parameters if parameter.is_write]
+
+
+# The backward pass
+
+
+def call_after_backward(callback: Callable[[], None]) -> None:
+    """From a hook in a backward pass, have a function called once that pass has stored all its gradients."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)

@@ -77,17 +77,49 @@ def lazy_logits(hidden_states: Tensor, head: nn.Module, vocab_size: int) -> Tens
     # The head then runs in the modes of this call, and not in those of whatever uses the logits.
     device_type = hidden_states.device.type
     autocast = torch.autocast(
-        device_type, dtype=torch.get_autocast_dtype(device_type), enabled=torch.is_autocast_enabled(device_type)
+        device_type,
+        dtype=torch.get_autocast_dtype(device_type),
+        enabled=torch.is_autocast_enabled(device_type),
+        cache_enabled=False,  # A cached weight would hide a change, and one that the probe cached has no gradient.
     )
     is_grad_enabled = torch.is_grad_enabled()
 
+    # A copy of the head would cost as much as the logits. So a later change to it can only be noticed, not undone.
+    probe = torch.randn(1, hidden_states.shape[-1], generator=torch.Generator().manual_seed(0), device="cpu")
+    probe = probe.to(hidden_states)
+    first_response = probe_head(head, probe, autocast)
+    first_types = [type(weight) for weight in head.parameters()]
+
+    def has_head_changed() -> bool:
+        if [type(weight) for weight in head.parameters()] != first_types:
+            return True  # FSDP shards the head again in the backward pass.
+        return not torch.allclose(probe_head(head, probe, autocast), first_response, rtol=0, atol=0, equal_nan=True)
+
     def apply_head(inputs: Tensor) -> Tensor:
+        if has_head_changed():
+            raise RuntimeError(
+                "The logits of a long input with labels are computed when they are first used, and the output head "
+                "has changed since this call. Use them, or keep logits.detach(), before the backward pass"
+            )
         with autocast, torch.set_grad_enabled(is_grad_enabled):
             return head(inputs).float()
 
     logits = DeferredHead.apply(hidden_states, apply_head, vocab_size)
     logits.compute = functools.cache(functools.partial(apply_head, hidden_states))
     return logits
+
+
+@torch.no_grad()
+def probe_head(head: nn.Module, probe: Tensor, autocast: torch.autocast) -> Tensor:
+    """Return the head's output for one random vector, which shows a change to any of its weights, however made."""
+    training_modules = [module for module in head.modules() if module.training]
+    head.eval()  # This turns off an adapter's dropout.
+    try:
+        with autocast:
+            return head(probe)
+    finally:
+        for module in training_modules:
+            module.training = True
 
 
 class LazyLogits(Tensor):

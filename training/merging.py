@@ -6,7 +6,7 @@ is written until all of them have passed.
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Protocol, cast
 
 import torch
@@ -134,16 +134,23 @@ def plan_merges(model: PreTrainedModel) -> list[Merge]:
 
 
 def check_rounding(merges: Sequence[Merge]) -> None:
-    """Raise if, over all the weights of some format, rounding would lose too much of the adapters."""
+    changes = (
+        (matrix, merge.delta(index, float_values(matrix)))
+        for merge in merges
+        for index, matrix in enumerate(merge.matrices)
+    )
+    check_changes(changes)
+
+
+def check_changes(changes: Iterable[tuple[Matrix, Tensor]]) -> None:
+    """Raise if, over all the matrices of some format, rounding would lose too much of what is added to them."""
     squared_errors: dict[str, float] = defaultdict(float)
     squared_deltas: dict[str, float] = defaultdict(float)
-    for merge in merges:
-        for index, matrix in enumerate(merge.matrices):
-            values = float_values(matrix)
-            delta = merge.delta(index, values)
-            error = float_values(round_like(values + delta, matrix)) - values - delta
-            squared_errors[format_name(matrix)] += error.square().sum().item()
-            squared_deltas[format_name(matrix)] += delta.square().sum().item()
+    for matrix, delta in changes:
+        values = float_values(matrix)
+        error = float_values(round_like(values + delta, matrix)) - values - delta
+        squared_errors[format_name(matrix)] += error.square().sum().item()
+        squared_deltas[format_name(matrix)] += delta.square().sum().item()
 
     for name, squared_delta in squared_deltas.items():
         if not squared_delta:
@@ -153,7 +160,7 @@ def check_rounding(merges: Sequence[Merge]) -> None:
             advice = "Keep the adapter apart" if name == MXFP4.name else "Merge into wider weights, or keep it apart"
             raise ValueError(
                 f"Nothing was merged: rounding to {name} would make an error of {relative_error:.0%} of the adapter's "
-                f"own size. {advice}, or pass allow_rounding=True"
+                f"own size. {advice}, or call merge_adapters(allow_rounding=True)"
             )
 
 

@@ -18,6 +18,7 @@ from ..network.experts import PackedExperts
 from ..network.linear import PackedLinear
 from ..network.moe import LatentMoE
 from .expert_parallel import ExpertParallel
+from .replicated import ReplicatedAdapters
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -71,6 +72,10 @@ class DeferredSharding(NamedTuple):
         ep_plan = {f"{prefix}layers.*.block_sparse_moe.experts": "replicate"}
         set_parallel_plans(model, tensor=tp_plan(model, prefix), expert=ep_plan, fsdp=fsdp_plan(model, prefix))
         self.shard(model, self.config, self.meshes)
+        # The ranks' batches differ along both of these axes. A mean over one and then the other is the mean over all.
+        for axis in ("fsdp", "dp_replicate"):
+            if getattr(self.config, f"{axis}_size", 1) > 1:
+                ReplicatedAdapters(self.meshes.get_mesh(axis).get_group()).attach(model)
 
     def expert_dispatcher(self) -> ExpertParallel | None:
         """Return what takes tokens to the experts of other ranks, if there is expert parallelism."""

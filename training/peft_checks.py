@@ -1,13 +1,16 @@
-"""Refusing what PEFT would do wrongly, or leave undone without a word, on packed weights."""
+"""Refusing what PEFT would do wrongly, or leave undone without a word, on packed or narrow weights."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Iterator, Mapping
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from ..internals import peft
 from ..network.expert_lora import HOW_TO_ADAPT, AdapterSite, refuse_merge
 from ..network.experts import PackedExperts
 from ..network.linear import PackedLinear
+from .merging import check_changes, float_values
 
 DEFAULT_LORA_TARGETS = ["q_proj", "v_proj", "q_b_proj", "kv_a_proj_with_mqa"]  # Queries and values, as for Llama.
 
@@ -33,7 +36,39 @@ def check_modules_to_save(model: nn.Module) -> None:
 
 def guard_merging(model: nn.Module) -> None:
     """If PEFT cannot merge some layer, make it refuse at the first, or half of the adapter would be gone by then."""
-    layers = peft.peft_layers(model).values()
-    if any(isinstance(peft.base_layer(layer), AdapterSite | PackedLinear) for layer in layers):
-        for layer in layers:
-            peft.replace_merge(layer, refuse_merge)
+    layers = list(peft.peft_layers(model).values())
+    has_packed_base = any(isinstance(peft.base_layer(layer), AdapterSite | PackedLinear) for layer in layers)
+    guard = RoundingGuard(layers)
+    for layer in layers:
+        peft.replace_merge(layer, refuse_merge if has_packed_base else functools.partial(guard.merge, layer))
+
+
+class RoundingGuard:
+    """Measures the rounding in all the layers when PEFT, which merges them one by one, comes to the first."""
+
+    def __init__(self, layers: list[peft.PeftLayer]) -> None:
+        self.layers = layers
+        self.cleared: set[peft.PeftLayer] = set()  # These have passed the check, and are yet to be merged.
+
+    def merge(self, layer: peft.PeftLayer, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
+        if layer not in self.cleared:
+            with torch.no_grad():
+                check_changes(self.changes(adapter_names))
+            self.cleared = set(self.layers)
+        self.cleared.remove(layer)
+        peft.merge_layer(layer, safe_merge, adapter_names)
+
+    def changes(self, adapter_names: list[str] | None) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield each weight that is narrower than float32, with what the merge should add to it."""
+        for layer in self.layers:
+            base = peft.base_layer(layer)
+            if type(base).__module__.startswith("bitsandbytes"):
+                raise ValueError(
+                    "Nothing was merged: bitsandbytes would round the adapter away. "
+                    "Load it on the unquantized model to merge it"
+                )
+            if all(weight.element_size() >= 4 for weight in base.parameters()):
+                continue
+            merged = peft.merged_in_float32(layer, adapter_names)
+            for name, weight in base.named_parameters():
+                yield weight, merged.get_parameter(name) - float_values(weight)

@@ -235,3 +235,19 @@ def test_new_adapters_are_watched():
         (True, ["default", "plain"]),
         ("dora", ["default", "plain", "dora"]),
     ]
+
+
+def test_the_adapters_parameters_are_those_that_peft_trains():
+    model, net = adapt(lora(["embed", "proj"], modules_to_save=["head"]))
+    assert set(peft.adapter_parameters(net)) == {weight for weight in model.parameters() if weight.requires_grad}
+
+
+def test_a_trial_merge_leaves_the_layer_alone():
+    model, net = adapt(lora())
+    model.add_adapter("other", lora())
+    before = net.proj.weight.clone()
+    trial = peft.merged_in_float32(net.proj, ["other"]).weight
+    assert torch.equal(net.proj.weight, before) and not peft.is_merged(net.proj)
+    peft.replace_merge(net.proj, None)
+    peft.merge_layer(net.proj, adapter_names=["other"])
+    assert torch.equal(net.proj.weight, trial) and not torch.equal(trial, before)

@@ -93,3 +93,12 @@ def test_trees_flatten_and_come_back():
     leaves, structure = internals.tree_flatten(([torch.ones(1)], None, 2.0))
     tree = internals.tree_map_only(torch.Tensor, torch.Tensor.item, internals.tree_unflatten(leaves, structure))
     assert tree == ([1.0], None, 2.0) and internals.tree_leaves(tree) == [1.0, None, 2.0]
+
+
+def test_a_callback_comes_after_the_last_gradient():
+    weight = torch.ones(2, requires_grad=True)
+    seen = []
+    output = (3 * weight).sum()
+    output.register_hook(lambda _: internals.call_after_backward(lambda: seen.append(weight.grad.tolist())))
+    output.backward()
+    assert seen == [[3, 3]]

@@ -30,7 +30,8 @@ def check(name, folder, layout, lora=None, **options):
     batches = BATCHES if "fsdp_size" in layout else BATCHES[:1]
     own = batches[rank % len(batches)]
     for index, model in enumerate(models if lora else []):
-        torch.manual_seed(0)
+        # With FSDP, the ranks need not draw the same adapter.
+        torch.manual_seed(rank if index == 0 and "fsdp_size" in layout else 0)
         models[index] = get_peft_model(model, LoraConfig(target_modules=lora, init_lora_weights=False, lora_alpha=1))
     model, whole = models
     assert_equal(logits(model, own), logits(whole, own))
@@ -42,7 +43,13 @@ def check(name, folder, layout, lora=None, **options):
         if weight.grad is not None:
             grad = model.get_parameter(key).grad
             assert_equal(grad.full_tensor() if hasattr(grad, "full_tensor") else grad, weight.grad)
-    if not lora:
+    if lora:  # A second pass adds to the first, and its gradient comes through the logits.
+        model(own, labels=own).logits.square().mean().backward()
+        (sum(whole(ids).logits.square().mean() for ids in batches) / len(batches)).backward()
+        for key, weight in whole.named_parameters():
+            if weight.grad is not None:
+                assert_equal(model.get_parameter(key).grad, weight.grad)
+    else:
         assert any(x.to_local().numel() < x.numel() for x in model.parameters() if hasattr(x, "to_local"))
         for each in models:
             torch.optim.SGD(each.parameters(), 0.01, foreach=False).step()
@@ -77,6 +84,8 @@ else:
     check("tp-floats", floats, {"tp_size": 2})
     check("tp-prepared", prepared, {"tp_size": 2})
     check("ep-tp-lora", packed, {"tp_size": 2, "ep_size": 2}, lora=["w1", "layer_w2"])
+    check("fsdp-lora", floats, {"fsdp_size": 2}, lora=["q_proj", "w1"])
+    check("ep-fsdp-lora", packed, {"fsdp_size": 2, "ep_size": 2}, lora=["o_proj", "w1", "layer_w2"])
     narrow = load(packed, "auto", distributed_config=DistributedConfig(fsdp_size=2))
     loss_of(narrow, BATCHES[rank]).backward()
     assert torch.equal(logits(narrow, BATCHES[0]), logits(load(packed, "auto"), BATCHES[0]))

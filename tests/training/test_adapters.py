@@ -7,6 +7,7 @@ import pytest
 import torch
 from helpers import assert_equal, gradients, load, logits, random_ids, stored
 from peft import IA3Config, LoraConfig, PeftModel, get_peft_model
+from transformers import BitsAndBytesConfig
 
 from kimi_k3.cli.main import main
 from kimi_k3.network.experts import FloatExperts
@@ -149,12 +150,39 @@ def test_a_merge_that_rounds_an_adapter_away_is_refused(checkpoint, prepared, tm
     want = logits(model, IDS)
     with pytest.raises(ValueError, match=f"rounding to {form}.*allow_rounding"):
         model.merge_adapters()
-    if form != "bfloat16":
-        with pytest.raises(ValueError, match="merge_adapters"):
-            copy.deepcopy(model).merge_and_unload()
+    with pytest.raises(ValueError, match="merge_adapters"):
+        copy.deepcopy(model).merge_and_unload()
     assert torch.equal(logits(model, IDS), want)
     model.merge_adapters(allow_rounding=True).save_pretrained(tmp_path)
     assert stored(tmp_path).keys() == stored(folder).keys()
+
+
+@pytest.mark.parametrize("method", ["merge_and_unload", "merge_adapter"])
+def test_pefts_own_merge_checks_the_rounding_before_it_writes(checkpoint, method):
+    model = adapted(load(checkpoint(num_hidden_layers=2), "auto"), ["q_proj", "o_proj"], size=1e-4)
+    model.add_adapter("large", LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
+    want = logits(model, IDS)
+    with pytest.raises(ValueError, match="rounding to bfloat16"):
+        getattr(model, method)()
+    assert torch.equal(logits(model, IDS), want)
+
+    layer = model.get_base_model().base_model.layers[0].self_attn.q_proj
+    merged = layer.weight.float() + layer.get_delta_weight("large")
+    getattr(model, method)(adapter_names=["large"])
+    assert_equal(layer.weight.float(), merged, 2**-8)
+
+
+def test_pefts_own_merge_checks_other_kinds_of_adapter_and_refuses_bitsandbytes(checkpoint):
+    folder = checkpoint(num_hidden_layers=2)
+    model = get_peft_model(load(folder, "auto"), IA3Config(target_modules=["q_proj"], feedforward_modules=[]))
+    for name, weight in model.named_parameters():
+        if "ia3_l" in name:
+            weight.data.fill_(1.001)
+    with pytest.raises(ValueError, match="rounding to bfloat16"):
+        model.merge_and_unload()
+    model = adapted(load(folder, "auto", quantization_config=BitsAndBytesConfig(load_in_4bit=True)), ["q_proj"])
+    with pytest.raises(ValueError, match="unquantized"):
+        model.merge_and_unload()
 
 
 def test_a_forced_merge_gives_the_nearest_packed_experts(checkpoint, decoded):

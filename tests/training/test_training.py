@@ -55,6 +55,37 @@ def test_a_custom_function_of_lazy_logits_has_gradients(checkpoint, monkeypatch)
     assert_same_gradients(*found)
 
 
+@pytest.mark.parametrize("trains_head", [False, True])
+@pytest.mark.parametrize("has_autocast", [False, True])
+def test_lazy_logits_never_come_from_a_later_head(checkpoint, monkeypatch, trains_head, has_autocast):
+    model = load(checkpoint(num_hidden_layers=2)).train()
+    model.get_output_embeddings().requires_grad_(trains_head)
+    ids = random_ids(1, 9)
+    with torch.autocast("cpu", enabled=has_autocast):
+        want = model(ids).logits.float()
+        monkeypatch.setattr(loss, "LOGITS_AT_A_TIME", 384)
+        used = model(ids, labels=ids)
+        unused = model(ids, labels=ids)
+    assert torch.equal(used.logits.detach(), want)
+    unused.loss.backward()
+    torch.optim.AdamW(model.parameters(), fused=True).step()  # This one writes without counting a new version.
+    assert torch.equal(used.logits, want) and model.get_output_embeddings().training
+    if trains_head:
+        with pytest.raises(RuntimeError, match="head has changed"):
+            unused.logits.argmax(-1)
+    else:
+        assert torch.equal(unused.logits, want)
+
+
+def test_an_adapters_dropout_is_no_change_to_the_head(checkpoint, monkeypatch):
+    monkeypatch.setattr(loss, "LOGITS_AT_A_TIME", 384)
+    lora = LoraConfig(target_modules=["lm_head"], lora_dropout=0.5, init_lora_weights=False)
+    model = get_peft_model(load(checkpoint(num_hidden_layers=2)), lora).train()
+    ids = random_ids(1, 9)
+    assert model(ids, labels=ids).logits.isfinite().all()
+    assert all(module.training for module in model.modules())
+
+
 def test_trainer_evaluates_a_long_sequence(model, monkeypatch, tmp_path):
     monkeypatch.setattr(loss, "LOGITS_AT_A_TIME", 384)
     found = Trainer(model, TrainingArguments(tmp_path, use_cpu=True)).predict(ROWS[:3]).predictions
