@@ -1,12 +1,13 @@
 """What the examples share: their command line, their data, and a run of transformers' Trainer."""
 
 import argparse
+import contextlib
+import json
 import sys
 from pathlib import Path
 
 from torch import nn
 from transformers import AutoTokenizer, DataCollatorForSeq2Seq, PreTrainedTokenizerBase, Trainer, TrainingArguments
-from transformers.trainer_utils import get_last_checkpoint
 
 from kimi_k3 import read_chats
 
@@ -40,6 +41,15 @@ def load_data(args: argparse.Namespace) -> tuple[PreTrainedTokenizerBase, Chats]
     return tokenizer, chats
 
 
+def last_whole_checkpoint(out: Path) -> str | None:
+    """Find the checkpoint to resume from. Trainer writes its state last, so one that was cut short has none."""
+    folders = {}
+    for path in out.glob("checkpoint-*/trainer_state.json"):
+        with contextlib.suppress(json.JSONDecodeError):
+            folders[json.loads(path.read_bytes())["global_step"]] = str(path.parent)
+    return folders[max(folders)] if folders else None
+
+
 def train(model: nn.Module, tokenizer: PreTrainedTokenizerBase, chats: Chats, args: argparse.Namespace) -> None:
     """Train and save into `args.out`. If an earlier run has left a checkpoint there, go on from it."""
     training_args = TrainingArguments(
@@ -53,5 +63,5 @@ def train(model: nn.Module, tokenizer: PreTrainedTokenizerBase, chats: Chats, ar
         save_total_limit=2,
     )
     trainer = Trainer(model, training_args, data_collator=DataCollatorForSeq2Seq(tokenizer), train_dataset=chats)
-    trainer.train(resume_from_checkpoint=get_last_checkpoint(args.out))
+    trainer.train(resume_from_checkpoint=last_whole_checkpoint(args.out))
     trainer.save_model()

@@ -1,12 +1,14 @@
 """Trainer and TRL, the chunked loss, mixed precision, and balancing."""
 
+import runpy
+
 import pytest
 import torch
 from datasets import Dataset
-from helpers import assert_equal, assert_same_gradients, gradients, load, logits, random_ids, stored
+from helpers import ROOT, assert_equal, assert_same_gradients, gradients, load, logits, random_ids, stored
 from peft import LoraConfig, get_peft_model
 from sample_pictures import noise
-from transformers import Trainer, TrainingArguments
+from transformers import Trainer, TrainerState, TrainingArguments
 from trl import SFTConfig, SFTTrainer
 
 from kimi_k3 import KimiK3ForCausalLM, KimiK3Processor, QuantileBalancing, TikTokenTokenizer
@@ -123,6 +125,17 @@ def test_a_resumed_run_ends_with_the_same_weights(checkpoint, tmp_path, kind):
 
     whole, resumed = run(None), run(str(tmp_path / "False" / "checkpoint-2"))
     assert all(torch.equal(whole[name], resumed[name]) for name in whole)
+
+
+def test_the_examples_pass_over_a_checkpoint_that_was_cut_short(tmp_path):
+    last_whole_checkpoint = runpy.run_path(ROOT / "examples" / "common.py")["last_whole_checkpoint"]
+    assert last_whole_checkpoint(tmp_path) is None
+    for step in (50, 100, 150, 200):
+        (tmp_path / f"checkpoint-{step}").mkdir()
+    for step in (50, 100):
+        TrainerState(global_step=step).save_to_json(tmp_path / f"checkpoint-{step}" / "trainer_state.json")
+    (tmp_path / "checkpoint-150" / "trainer_state.json").touch()
+    assert last_whole_checkpoint(tmp_path) == str(tmp_path / "checkpoint-100")
 
 
 def sft_step(folder, tmp_path, model=None, lora=None, **options):
