@@ -14,6 +14,7 @@ from typing import Any
 
 from huggingface_hub import snapshot_download, try_to_load_from_cache
 from transformers import GenerationConfig, PreTrainedConfig
+from transformers.utils import cached_file
 
 # These are transformers' names for the two kinds of attention layer, as `layer_types` lists them.
 KDA = "linear_attention"
@@ -64,6 +65,7 @@ RELEASED_KDA_SIZES = {"num_heads": 96, "head_dim": 128, "short_conv_kernel_size"
 RELEASED_MLA_INTERVAL = 4
 
 SHARED_KEYS = ("dtype", "quantization_config", "dsa_config")  # These may stand at the top level or in `text_config`.
+HUB_OPTIONS = ("cache_dir", "local_files_only", "token", "revision", "subfolder")
 DTYPE_NAMES = ("bfloat16", "float32", "float16", "float64", "half", "float", "double")
 
 
@@ -193,6 +195,7 @@ class KimiK3TextConfig(PreTrainedConfig):
 
         A whole checkpoint's other keys, such as `vision_config`, are kept under `outer_config`.
         """
+        _check_files(pretrained_model_name_or_path, kwargs)
         _download_code_together(pretrained_model_name_or_path, kwargs)
         config_dict, unused_kwargs = super().get_config_dict(pretrained_model_name_or_path, **kwargs)
         if "text_config" in config_dict:
@@ -325,6 +328,7 @@ class KimiK3Config(PreTrainedConfig):
         cls, pretrained_model_name_or_path: str | os.PathLike[str], **kwargs: Any
     ) -> tuple[dict[str, Any], dict[str, Any]]:
         """Read the whole model's keys, from a whole or a text-only checkpoint."""
+        _check_files(pretrained_model_name_or_path, kwargs)
         _download_code_together(pretrained_model_name_or_path, kwargs)
         config_dict, unused_kwargs = super().get_config_dict(pretrained_model_name_or_path, **kwargs)
         if config_dict.get("model_type") in (NESTED_TEXT_TYPE, KimiK3TextConfig.model_type):
@@ -414,6 +418,39 @@ def _refuse_unimplemented_variants(config: PreTrainedConfig) -> None:
         not getattr(config, "num_nextn_predict_layers", 0),
         "num_nextn_predict_layers is above 0, and multi-token prediction layers are not implemented",
     )
+
+
+def _check_files(name_or_path: str | os.PathLike[str], options: dict[str, Any]) -> None:
+    """Raise an error that names config.json or, for an Auto class, tokenizer_config.json, if it cannot be read.
+
+    `AutoTokenizer` reads the second before any other code of ours runs, and fails without naming it. It also catches
+    any ValueError or OSError from here.
+    """
+    fault = _find_fault(name_or_path, "config.json", options)
+    if fault:
+        raise OSError(fault)
+    fault = _find_fault(name_or_path, "tokenizer_config.json", options) if options.get("_from_auto") else None
+    if fault:
+        raise RuntimeError(fault)
+
+
+def _find_fault(name_or_path: str | os.PathLike[str], filename: str, options: dict[str, Any]) -> str | None:
+    """Say why transformers could not read a checkpoint's JSON file, or return None if it can or there is none."""
+    path = Path(name_or_path, options.get("subfolder") or "", filename)
+    if not os.path.exists(name_or_path):
+        try:
+            path = Path(cached_file(name_or_path, filename, **{key: options.get(key) for key in HUB_OPTIONS}) or path)
+        except OSError:  # transformers reports a failed download itself.
+            return None
+    if not os.path.lexists(path):
+        return None
+    try:
+        text = path.read_text(encoding="utf-8")
+        if text.startswith("\ufeff"):
+            return f"{path} starts with a byte order mark, which transformers cannot read. Save it without one"
+        return None if isinstance(json.loads(text), dict) else f"{path} is not a JSON object"
+    except (OSError, ValueError) as error:
+        return f"Cannot read {path} as a JSON object: {error}"
 
 
 def _download_code_together(repo_id: str | os.PathLike[str], hub_options: dict[str, Any]) -> None:

@@ -10,9 +10,10 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedConfig
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME
+from transformers import GenerationConfig, PreTrainedConfig
+from transformers.utils import GENERATION_CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME
 
+from .chat.settings_files import find_settings, read_as_transformers
 from .checkpoint.gpu_placement import finish_placement
 from .checkpoint.loading import open_checkpoint
 from .checkpoint.matching import update_packed_format
@@ -36,6 +37,18 @@ from .weights.packed_tensor import as_attributes
 
 # transformers does not pass `max_memory`, or the map as the user gave it, on to the method that loads the weights.
 CURRENT_REQUEST: ContextVar[MemoryRequest] = ContextVar("current_request")
+
+
+def check_generation_config(name_or_path: str | os.PathLike[str], options: dict[str, Any]) -> None:
+    """Raise if a checkpoint has a generation config that cannot be read. transformers would go on without it."""
+    path = find_settings(name_or_path, GENERATION_CONFIG_NAME, options)
+    if path is None:
+        return
+    settings = read_as_transformers(path)
+    try:
+        GenerationConfig.from_dict(settings)
+    except (AttributeError, TypeError, ValueError) as error:
+        raise ValueError(f"{path} holds a setting that is not valid: {error}") from error
 
 
 class KimiK3PreTrainedModel(LoadingHooks):
@@ -154,6 +167,8 @@ class KimiK3PreTrainedModel(LoadingHooks):
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: str | os.PathLike[str], *args: Any, **kwargs: Any) -> Any:
         """Run transformers' method, which here also takes `backend`: "auto", "cpu" for Numba, "triton" or "torch"."""
+        if pretrained_model_name_or_path is not None and kwargs.get("generation_config") is None:
+            check_generation_config(pretrained_model_name_or_path, kwargs)
         request = MemoryRequest.parse(kwargs.get("device_map"), kwargs.get("max_memory"))
         token = CURRENT_REQUEST.set(request)
         try:

@@ -2,10 +2,9 @@
 
 import functools
 import os
-import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import tiktoken
 from transformers import AddedToken, BatchEncoding, PreTrainedTokenizer
@@ -14,9 +13,11 @@ from transformers.utils import to_py_obj
 from .chat.chat_format import END_OF_MESSAGE, Segment, image_parts, render_prompt
 from .chat.decoded_text import TextWithIds
 from .chat.messages import Conversations, Message, as_batch, is_batch
-from .chat.options import Tool, read_chat_options
-from .chat.reply_parser import ReplyParser
+from .chat.options import Tool, read_chat_options, tool_schemas
+from .chat.reply_parser import PlainReplyParser, ReplyParser
 from .chat.splitting import SPLIT_PATTERN, compile_token_pattern, split_long_text
+from .chat.templates import K3_MARKERS, STUB_TEMPLATE, TEMPLATE_FILE, JinjaFormat, is_k3_format, writes_k3_markers
+from .chat.tokenizer_files import TOKENIZER_CONFIG_FILE, read_tokenizer_files, remove_other_templates
 from .chat.vocabulary import (
     NUM_CONTROL_TOKENS,
     VOCAB_FILE,
@@ -32,8 +33,6 @@ from .publisher import TOKENIZATION, TOKENIZER_MAP, publish_beside_model, withou
 TextsOrIds = str | Iterable[Any]
 
 _DEFAULT_SPECIAL_TOKENS = {"bos_token": "[BOS]", "eos_token": "[EOS]", "unk_token": "[UNK]", "pad_token": "[PAD]"}
-# The format is built in, but TRL looks for these Jinja tags before it asks for `assistant_masks`.
-_STUB_TEMPLATE = "{% generation %}{% endgeneration %}{{ raise_exception('Use the tokenizer.apply_chat_template') }}"
 # This takes the place of the assistant's ids, so that their mask is truncated and padded exactly as they are.
 _GENERATED_FLAG = -1
 
@@ -46,6 +45,7 @@ class TikTokenTokenizer(PreTrainedTokenizer):
     """
 
     vocab_files_names = {"vocab_file": VOCAB_FILE}
+    chat_template: str | dict[str, str] | None
 
     def __init__(self, vocab_file: str | os.PathLike[str] | None = None, **kwargs: Any) -> None:
         path = Path(vocab_file or Path(kwargs.get("name_or_path", ""), VOCAB_FILE))
@@ -56,16 +56,32 @@ class TikTokenTokenizer(PreTrainedTokenizer):
         declared_tokens = kwargs.pop("added_tokens_decoder", None) or {}
         added_tokens = build_control_tokens(declared_tokens, len(self._ranks), path)
         self._control_tokens = {token_id: token.content for token_id, token in added_tokens.items()}
-        # Some checkpoints declare tokens that have no embedding. Only those saved after `add_tokens` count.
+        # Some checkpoints declare tokens that have no embedding. Those count only if `add_tokens` added them.
+        num_embeddings = kwargs.pop("num_embeddings", None) or 0
+        declared_ids = sorted(declared_tokens.keys() - added_tokens.keys())
+        if declared_ids and declared_ids == list(range(self.vocab_size, num_embeddings))[: len(declared_ids)]:
+            kwargs["keep_added_tokens"] = True
         if kwargs.get("keep_added_tokens"):
             added_tokens |= declared_tokens
         kwargs.pop("additional_special_tokens", None)
         kwargs["extra_special_tokens"] = [token.content for token in added_tokens.values() if token.special]
 
-        kwargs["response_template"] = {"parser": "kimi-k3"}  # Any true value makes the pipeline call `parse_response`.
-        kwargs["chat_template"] = _STUB_TEMPLATE
+        # Any value but None makes the pipeline call `parse_response`. A true one would leave padding in its texts.
+        kwargs["response_template"] = {}
         super().__init__(added_tokens_decoder=added_tokens, **(_DEFAULT_SPECIAL_TOKENS | kwargs))
         self._index_added_tokens()
+        self.chat_template = self._adopt_templates(self.chat_template)
+
+    @classmethod
+    def from_pretrained(cls, pretrained_model_name_or_path: str | os.PathLike[str], *args: Any, **kwargs: Any) -> Self:
+        """Run transformers' method, once each of the checkpoint's settings files is known to be readable."""
+        keywords = read_tokenizer_files(pretrained_model_name_or_path, kwargs)
+        tokenizer = super().from_pretrained(pretrained_model_name_or_path, *args, **(keywords | kwargs))
+        # The constructor cannot tell the caller's tokens from a checkpoint's, which may have no embedding.
+        new_tokens = kwargs.get("extra_special_tokens") or kwargs.get("additional_special_tokens")
+        if isinstance(new_tokens, list | tuple):
+            tokenizer.add_special_tokens({"extra_special_tokens": new_tokens}, replace_extra_special_tokens=False)
+        return tokenizer
 
     # The vocabulary
 
@@ -101,8 +117,17 @@ class TikTokenTokenizer(PreTrainedTokenizer):
 
     @property
     def reply_end_ids(self) -> list[int]:
-        """The ids at which generation should stop. A turn ends with `<|end_of_msg|>`, not with `eos_token`."""
-        return self.convert_tokens_to_ids([END_OF_MESSAGE, self.eos_token])
+        """The ids at which generation should stop: the end of a turn, such as `<|end_of_msg|>`, and `eos_token`."""
+        jinja_format = self._find_jinja_format()
+        closing_tokens = [END_OF_MESSAGE] if jinja_format is None else jinja_format.closing_tokens()
+        closing_ids = [
+            self._added_tokens_encoder[token] for token in closing_tokens if token in self._added_tokens_encoder
+        ]
+        special_ids = self._find_special_ids()
+        # Markup such as `<|close|>`, which is not special, may come before the token that ends the turn.
+        special_closing_ids = [token_id for token_id in closing_ids if token_id in special_ids]
+        turn_end_ids = special_closing_ids[:1] or closing_ids[-1:]
+        return [*turn_end_ids, self.eos_token_id]
 
     # llama.cpp's converter reads these two properties, and `model`, by the released tokenizer's names.
     @property
@@ -209,10 +234,12 @@ class TikTokenTokenizer(PreTrainedTokenizer):
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> tuple[str, ...]:
         if not kwargs.get("filename_prefix"):
-            for name in ("tokenizer_config.json", VOCAB_FILE):
+            for name in (TOKENIZER_CONFIG_FILE, TEMPLATE_FILE, VOCAB_FILE):
                 path = Path(save_directory, name)
                 if path.is_symlink():  # Writing through it would change the checkpoint that it points into.
                     path.unlink()
+            if self.chat_template in (None, STUB_TEMPLATE):
+                remove_other_templates(Path(save_directory))
         with without_transformers_copy(self):
             return super().save_pretrained(save_directory, *args, **kwargs)
 
@@ -224,18 +251,53 @@ class TikTokenTokenizer(PreTrainedTokenizer):
     def save_chat_templates(
         self, save_directory: str | os.PathLike[str], tokenizer_config: dict[str, Any], *args: Any, **kwargs: Any
     ) -> tuple[dict[str, Any], list[str]]:
-        """Publish the code, which holds the chat format, and return the config to save and no template files.
+        """Publish the code, which holds the chat format, and return the config to save and the template files.
 
-        The stub template is not saved, since other programs would try to render it.
+        A checkpoint's own template is saved. The stub is not, since other programs would try to render it.
         """
         publish_beside_model(Path(save_directory), TOKENIZATION)
         config = {key: value for key, value in tokenizer_config.items() if key != "chat_template"}
         if not isinstance(config.get("auto_map"), dict):
             config["auto_map"] = {}
         config["auto_map"] = config["auto_map"] | TOKENIZER_MAP
-        return config, []
+        if self.chat_template == STUB_TEMPLATE:
+            return config, []
+        return super().save_chat_templates(save_directory, config, *args, **kwargs)
 
     # Chats
+
+    def _has_k3_markers(self) -> bool:
+        return all(marker in self._added_tokens_encoder for marker in K3_MARKERS)
+
+    def _adopt_templates(self, loaded: str | dict[str, str] | None) -> str | dict[str, str] | None:
+        """Return what `chat_template` holds: the checkpoint's own templates, or the stub for the built-in format."""
+        if isinstance(loaded, dict):  # transformers leaves a file's byte order mark in its template.
+            loaded = {name: template.removeprefix("\ufeff") for name, template in loaded.items()}
+            templates = list(loaded.values())
+        else:
+            loaded = loaded.removeprefix("\ufeff") if loaded else None
+            templates = [loaded] if loaded else []
+        if self._has_k3_markers() and all(map(is_k3_format, templates)):
+            return STUB_TEMPLATE
+        return loaded
+
+    def _find_jinja_format(
+        self, chat_template: str | None = None, tools: Sequence[Tool] | None = None
+    ) -> JinjaFormat | None:
+        """Return the format of the template that applies, or None if there is none besides the built-in format."""
+        if not (chat_template or self.chat_template):
+            return None
+        template = self.get_chat_template(chat_template, tools or None)
+        if is_k3_format(template):
+            return None
+        return JinjaFormat(template, self._added_tokens_encoder, self.special_tokens_map)
+
+    @property
+    def has_k3_replies(self) -> bool:
+        """Whether replies have K3's markup, by which reasoning and tool calls are told from the content."""
+        if not self._has_k3_markers():
+            return False
+        return not self.chat_template or writes_k3_markers(self.get_chat_template())
 
     def apply_chat_template(
         self,
@@ -257,31 +319,35 @@ class TikTokenTokenizer(PreTrainedTokenizer):
         tokenizer_kwargs: Mapping[str, Any] | None = None,
         **kwargs: Any,
     ) -> Any:
-        """Turn a conversation or a batch into prompts, with transformers' defaults and shapes but without Jinja.
+        """Turn a conversation or a batch into prompts, with transformers' defaults and shapes.
 
-        `kwargs` are the fields of `ChatOptions`. What messages spell always stays text, whatever
-        `sanitize_control_tokens` says.
+        `kwargs` are the fields of `ChatOptions`, or the variables of a checkpoint's own template. What messages spell
+        always stays text, whatever `sanitize_control_tokens` says.
         """
-        template = chat_template or self.chat_template
-        if documents or (template and template != _STUB_TEMPLATE):
-            raise ValueError("Kimi-K3's chat format is built in, and takes neither documents nor a chat_template")
         if return_assistant_tokens_mask and not (tokenize and return_dict):
             raise ValueError("return_assistant_tokens_mask needs tokenize=True and return_dict=True")
-        kwargs |= {"add_generation_prompt": add_generation_prompt, "continue_final_message": continue_final_message}
-        options = read_chat_options(tools, kwargs)
         is_batched = is_batch(conversation)
-        if is_batched and options.image_prompts is not None:
+        if is_batched and kwargs.get("image_prompts") is not None:
             raise ValueError("image_prompts belong to one conversation, and cannot be passed with a batch")
+        kwargs.pop("add_special_tokens", None)  # This tokenizer has none to add.
+        kwargs |= {"add_generation_prompt": add_generation_prompt, "continue_final_message": continue_final_message}
+        kwargs |= {"tools": tool_schemas(tools), "documents": documents or None}
 
         conversations = as_batch(conversation)
-        prompts = [render_prompt(messages, options) for messages in conversations]
+        jinja_format = self._find_jinja_format(chat_template, tools)
+        if jinja_format is None:
+            prompts = self._render_built_in(conversations, kwargs)
+        elif return_assistant_tokens_mask:
+            raise ValueError(
+                "assistant masks need Kimi-K3's chat format, and this checkpoint has a template of its own"
+            )
+        else:
+            prompts = [jinja_format.render_prompt(messages, kwargs) for messages in conversations]
         if not tokenize:
             texts = ["".join(segment.text for segment in prompt) for prompt in prompts]
             return texts if is_batched else texts[0]
-        if options.image_prompts is None and any(_holds_images(messages) for messages in conversations):
-            warnings.warn(
-                "The tokenizer cannot show images. Use the processor, or the image-text-to-text pipeline", stacklevel=2
-            )
+        if kwargs.get("image_prompts") is None and any(_holds_images(messages) for messages in conversations):
+            raise ValueError("The tokenizer cannot show images. Use the processor, or the image-text-to-text pipeline")
 
         padding_options = {"padding": padding, "truncation": truncation, "max_length": max_length}
         padding_options.update(tokenizer_kwargs or {})
@@ -290,6 +356,17 @@ class TikTokenTokenizer(PreTrainedTokenizer):
             columns = {name: rows[0] for name, rows in columns.items()}
         encoding = BatchEncoding(columns, tensor_type=return_tensors)
         return encoding if return_dict else encoding["input_ids"]
+
+    def _render_built_in(
+        self, conversations: Sequence[Sequence[Message]], keywords: Mapping[str, Any]
+    ) -> list[list[Segment]]:
+        if not self._has_k3_markers():
+            raise ValueError(
+                f"this checkpoint cannot chat: its vocabulary lacks Kimi-K3's markers, such as {END_OF_MESSAGE}, "
+                f"and it has no template. Put the model's {TEMPLATE_FILE} beside its {TOKENIZER_CONFIG_FILE}"
+            )
+        options = read_chat_options(keywords)
+        return [render_prompt(messages, options) for messages in conversations]
 
     def _encode_prompts(
         self, prompts: Sequence[list[Segment]], padding_options: Mapping[str, Any], with_assistant_masks: bool
@@ -319,12 +396,18 @@ class TikTokenTokenizer(PreTrainedTokenizer):
 
     # Replies
 
-    def reply_parser(self, prefix: TextsOrIds) -> ReplyParser:
-        """Return a streaming parser for the reply to the prompt `prefix`, which says what element it starts in."""
+    def reply_parser(self, prefix: TextsOrIds, end_ids: Collection[int] | None = None) -> ReplyParser:
+        """Return a streaming parser for the reply to the prompt `prefix`, which says what element it starts in.
+
+        The reply ends at any of `end_ids`, which default to `reply_end_ids`.
+        """
         prefixes, _ = self._to_id_rows(prefix)
         if len(prefixes) != 1:
             raise ValueError(f"a parser reads one reply, but prefix holds {len(prefixes)} prompts")
-        return ReplyParser(self._token_bytes, self._control_tokens, prefixes[0])
+        end_ids = self.reply_end_ids if end_ids is None else end_ids
+        if self.has_k3_replies:
+            return ReplyParser(self._token_bytes, self._control_tokens, prefixes[0], end_ids)
+        return PlainReplyParser(self._token_bytes, {*end_ids, self.pad_token_id})
 
     def get_response_parser(self, *args: Any, **kwargs: Any) -> None:
         raise NotImplementedError("Kimi-K3's replies are parsed from ids, not by a template: use reply_parser(prefix)")
@@ -339,6 +422,8 @@ class TikTokenTokenizer(PreTrainedTokenizer):
         """
         if schema is not None:
             raise ValueError("Kimi-K3's reply format is built in, and takes no schema")
+        if tools and not self.has_k3_replies:
+            raise ValueError("tool calls can be parsed only in Kimi-K3's chat format, and this checkpoint has another")
         replies, is_batched = self._to_id_rows(response)
         prefixes, _ = self._to_id_rows(prefix)
         if len(prefixes) == 1:
@@ -348,7 +433,7 @@ class TikTokenTokenizer(PreTrainedTokenizer):
 
         messages = []
         for prefix_ids, reply_ids in zip(prefixes, replies, strict=True):
-            parser = ReplyParser(self._token_bytes, self._control_tokens, prefix_ids)
+            parser = self.reply_parser(prefix_ids)
             parser.feed(reply_ids)
             parser.finish()
             messages.append(parser.message)

@@ -101,7 +101,7 @@ def image_parts(messages: Sequence[Message]) -> list[ImagePart]:
     found = []
     for message_index, message in in_prompt_order(messages):
         content = message.get("content")
-        if not isinstance(content, list | tuple) or declares_tools(message):
+        if not isinstance(content, list | tuple):
             continue
         for part_index, part in enumerate(content):
             if isinstance(part, Mapping) and part.get("type") in _IMAGE_PART_TYPES:
@@ -171,24 +171,21 @@ def _leading_instructions(options: ChatOptions) -> list[Segment]:
 def _trailing_instructions(options: ChatOptions) -> list[Segment]:
     """Return the instructions that come just before the reply: the tool choice and the response format."""
     segments = []
-    if isinstance(options.tool_choice, str) and options.tool_choice in _TOOL_CHOICE_INSTRUCTIONS:
+    if options.tool_choice in _TOOL_CHOICE_INSTRUCTIONS:
         segments += _instruction("tool-choice", _TOOL_CHOICE_INSTRUCTIONS[options.tool_choice])
 
-    response_format = options.response_format
-    if not isinstance(response_format, Mapping):
-        response_format = {"type": response_format}
-    if response_format.get("type") == "json_object":
+    if options.response_type == "json_object":
         segments += _instruction("response-format", _RESPONSE_FORMAT_INSTRUCTION.format("json_object"))
-    elif response_format.get("type") == "json_schema":
-        schema = _find_schema(response_format) if options.response_schema is None else options.response_schema
+    elif options.response_type == "json_schema":
+        schema = _find_schema(options.response_format) if options.response_schema is None else options.response_schema
         text = _RESPONSE_FORMAT_INSTRUCTION.format("json_schema") + _SCHEMA_INSTRUCTION.format(_compact_json(schema))
         segments += _instruction("response-format", text)
     return segments
 
 
-def _find_schema(response_format: Mapping[str, Any]) -> object:
+def _find_schema(response_format: Mapping[str, Any] | str | None) -> object:
     """Return the schema, which is the value of `json_schema` or lies one level inside it."""
-    json_schema = response_format.get("json_schema")
+    json_schema = response_format.get("json_schema") if isinstance(response_format, Mapping) else None
     if isinstance(json_schema, Mapping):
         for key in ("schema", "json_schema"):
             if key in json_schema:
@@ -215,8 +212,10 @@ def _render_turns(messages: Sequence[Message], thinking: bool) -> list[list[Segm
                 turn = _tool_turn(message, calls, num_results)
             elif declares_tools(message):
                 turn = _instruction("tool-declare", _NEW_TOOLS_INSTRUCTION.format(_compact_json(message["tools"])))
+                if message.get("content"):  # A declaration has no room for it, so it follows as a message of its own.
+                    turn += _message(render_content(message), **_speaker_attributes(message))
             else:
-                turn = _message(_render_content(message), **_speaker_attributes(message))
+                turn = _message(render_content(message), **_speaker_attributes(message))
         except (TypeError, ValueError) as error:
             raise type(error)(f"message {message_index}: {error}") from error
         turns.append(turn)
@@ -230,7 +229,7 @@ def _speaker_attributes(message: Message) -> dict[str, object]:
     return attributes
 
 
-def _render_content(message: Message) -> list[Segment]:
+def render_content(message: Message) -> list[Segment]:
     content = message.get("content")
     if content is None:
         return []
@@ -261,7 +260,7 @@ def _tool_turn(message: Message, calls: Sequence[ToolCall], result_number: int) 
         if result_number > len(calls):
             raise ValueError("this tool result answers no call of the last assistant message, and has no 'name'")
         name = calls[result_number - 1].name
-    return _message(_render_content(message), role="tool", tool=name, index=result_number)
+    return _message(render_content(message), role="tool", tool=name, index=result_number)
 
 
 def _first_assistant_tag(thinking: bool) -> str:
@@ -273,7 +272,7 @@ def _assistant_turn(message: Message, calls: Sequence[ToolCall], thinking: bool)
     body = []
     if thinking:
         body += _element("think", [Segment(read_reasoning(message))])
-    body += _element("response", _render_content(message))
+    body += _element("response", render_content(message))
     if calls:
         body += _element("tools", _render_calls(calls))
 

@@ -55,7 +55,7 @@ def check_roles(messages: Sequence[Message]) -> None:
 
 
 def declares_tools(message: Message) -> bool:
-    """Tell whether this is a system message that adds tools. The prompt leaves out the content of such a message."""
+    """Tell whether this is a system message that adds tools."""
     return message["role"] == "system" and bool(message.get("tools"))
 
 
@@ -85,37 +85,65 @@ def in_prompt_order(messages: Sequence[Message]) -> Iterator[IndexedMessage]:
     """
     calls: list[ToolCall] = []
     results: list[IndexedMessage] = []
+    num_answered = 0  # This many results came in earlier runs since the last assistant message.
     for index, message in enumerate(messages):
         if message["role"] == "tool":
             results.append(IndexedMessage(index, message))
             continue
         if results:
-            yield from _match_results(results, calls)
+            yield from _match_results(results, calls, num_answered)
+            num_answered += len(results)
             results = []
         yield IndexedMessage(index, message)
         if message["role"] == "assistant":
             calls = read_tool_calls(message)
-    yield from _match_results(results, calls)
+            num_answered = 0
+    yield from _match_results(results, calls, num_answered)
 
 
-def _match_results(results: list[IndexedMessage], calls: Sequence[ToolCall]) -> list[IndexedMessage]:
+def _match_results(results: list[IndexedMessage], calls: Sequence[ToolCall], num_answered: int) -> list[IndexedMessage]:
     """Sort tool results into the order of their calls, and give each its call's name under `tool`.
 
-    Ids are compared as strings. If any result matches no call, all of them stay as they were.
+    Ids are compared as strings, and calls that share one are answered in turn. A result without an id answers the call
+    at its own position. If the calls or the results have no ids at all, the results stay as they were.
     """
-    call_indices: dict[str, int] = {}
-    for call_index, call in enumerate(calls):
-        if call.id is not None:
-            call_indices.setdefault(str(call.id), call_index)  # Of duplicate ids, the first counts.
+    result_ids = [_read_result_id(message) for _, message in results]
+    if all(call.id is None for call in calls) or all(result_id is None for result_id in result_ids):
+        return results
 
-    results_by_call: dict[int, list[IndexedMessage]] = {}
-    for message_index, message in results:
-        call_id = message.get("tool_call_id")
-        if call_id is None:
-            call_id = message.get("id")
-        if call_id is None or str(call_id) not in call_indices:
-            return results
-        call_index = call_indices[str(call_id)]
-        named = IndexedMessage(message_index, {**message, "tool": calls[call_index].name})
-        results_by_call.setdefault(call_index, []).append(named)
-    return [result for call_index in sorted(results_by_call) for result in results_by_call[call_index]]
+    matched: list[tuple[int, IndexedMessage]] = []
+    for offset, (message_index, message) in enumerate(results):
+        result_id = result_ids[offset]
+        position = num_answered + offset
+        if result_id is None:
+            candidates = [position] if position < len(calls) else []
+        else:
+            candidates = [index for index, call in enumerate(calls) if str(call.id) == result_id]
+        if not candidates:
+            raise ValueError(
+                f"message {message_index}: the tool_call_id {result_id!r} is not that of a call in the last assistant "
+                f"message. Those are {[call.id for call in calls]}"
+            )
+        taken = {call_index for call_index, _ in matched}
+        call_index = next((index for index in candidates if index not in taken), candidates[-1])
+        matched.append((call_index, IndexedMessage(message_index, {**message, "tool": calls[call_index].name})))
+
+    matched.sort(key=lambda match: match[0])
+    for position, (call_index, result) in enumerate(matched, start=num_answered):
+        if position == call_index:
+            continue
+        if None in result_ids:
+            raise ValueError(f"message {result.message_index}: results out of order each need a tool_call_id")
+        if position < len(calls) and calls[position].name == calls[call_index].name:
+            raise ValueError(
+                f"message {result.message_index} answers call {call_index + 1}, but the model would take it for the "
+                f"result of call {position + 1}, to the same tool. Give each call one result"
+            )
+    return [result for _, result in matched]
+
+
+def _read_result_id(message: Message) -> str | None:
+    for key in ("tool_call_id", "id"):
+        if message.get(key) is not None:
+            return str(message[key])
+    return None

@@ -8,7 +8,7 @@ out is not taken for a real one.
 import codecs
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any, Literal, NamedTuple
@@ -65,9 +65,16 @@ class ReplyParser:
         token_bytes: The bytes of every token, by id.
         control_tokens: The spelling of every control token, by id.
         prefix: The ids of the prompt, which say what element the reply starts in.
+        end_ids: Further ids that end the reply, such as those of the checkpoint's generation config.
     """
 
-    def __init__(self, token_bytes: Sequence[bytes], control_tokens: Mapping[int, str], prefix: Sequence[int]) -> None:
+    def __init__(
+        self,
+        token_bytes: Sequence[bytes],
+        control_tokens: Mapping[int, str],
+        prefix: Sequence[int],
+        end_ids: Collection[int],
+    ) -> None:
         self._token_bytes = token_bytes
         self._control_tokens = control_tokens
         self._utf8_decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
@@ -83,7 +90,9 @@ class ReplyParser:
         self._pending_deltas: list[Delta] = []
         self.done = False  # Once the reply has ended, further ids are ignored.
 
+        self._end_ids: Collection[int] = ()  # They end the reply, but not the part of it that the prompt holds.
         self.feed(self._unfinished_message(prefix))  # The prompt's text is not new, so its deltas are dropped.
+        self._end_ids = end_ids
 
     @property
     def message(self) -> dict[str, Any]:
@@ -105,7 +114,8 @@ class ReplyParser:
 
     def channel_of(self, token_id: int) -> Channel | None:
         """Return the field that this token would add its text to, if it came next."""
-        if self.done or token_id in self._control_tokens or self._marker is not None or self._argument is not None:
+        is_text = token_id not in self._control_tokens and token_id not in self._end_ids
+        if self.done or not is_text or self._marker is not None or self._argument is not None:
             return None
         return self._channel
 
@@ -116,6 +126,10 @@ class ReplyParser:
                 break
             if token_id in self._control_tokens:
                 self._read_control_token(self._control_tokens[token_id])
+                if token_id in self._end_ids:
+                    self._end_reply()
+            elif token_id in self._end_ids:
+                self._end_reply()
             elif 0 <= token_id < len(self._token_bytes):
                 self._add_text(self._utf8_decoder.decode(self._token_bytes[token_id]))
             else:
@@ -124,9 +138,20 @@ class ReplyParser:
 
     def finish(self) -> list[Delta]:
         """End the reply, and return the text that was held back. An incomplete character becomes U+FFFD."""
-        if not self.done:
-            self._read_control_token(END_OF_MESSAGE)
+        self._end_reply()
         return self._take_deltas()
+
+    def _end_reply(self) -> None:
+        """Stop reading. A call that is still open was cut short, and may lack arguments, so it does not count."""
+        self._add_text(self._utf8_decoder.decode(b"", final=True))
+        self._end_marker(has_separator=False)
+        self.done = True
+
+    def _end_call(self) -> None:
+        """Keep the open call, which the model has finished. One that names no tool cannot be made."""
+        if self._call is not None and self._call.name:
+            self._closed_calls.append(self._call)
+        self._call = None
 
     def _unfinished_message(self, prefix: Sequence[int]) -> list[int]:
         """Return the ids of the message that the prompt leaves open, if there is one, without padding."""
@@ -137,6 +162,10 @@ class ReplyParser:
                 break
             if control_token == OPEN:
                 start = position
+                # A pipeline may have dropped the special tokens that end the earlier messages.
+                tag = b"".join(self._token_bytes[token_id] for token_id in prefix[position + 1 : position + 8])
+                if tag.startswith(b"message"):
+                    break
         return [token_id for token_id in prefix[start:] if self._control_tokens.get(token_id) not in _PADDING_TOKENS]
 
     def _take_deltas(self) -> list[Delta]:
@@ -165,9 +194,11 @@ class ReplyParser:
         elif control_token in (OPEN, CLOSE):
             self._end_marker(has_separator=False)
             self._marker = _Marker(is_opening=control_token == OPEN)
-        elif control_token == END_OF_MESSAGE or control_token in _PADDING_TOKENS:
-            self._end_marker(has_separator=False)
-            self.done = True
+        elif control_token == END_OF_MESSAGE:
+            self._end_reply()
+            self._end_call()
+        elif control_token in _PADDING_TOKENS:
+            self._end_reply()
 
     def _end_marker(self, has_separator: bool) -> None:
         """Open or close the element that the current marker names. A marker with an unknown tag is dropped."""
@@ -198,7 +229,9 @@ class ReplyParser:
             self._open_argument(tag, attributes)
             return
         self._argument = None
-        self._call = _Call(attributes.get("tool", "")) if tag == "call" else None  # An unclosed call is dropped.
+        self._end_call()
+        if tag == "call":
+            self._call = _Call(attributes.get("tool", ""))
         if tag == "think":
             self._channel = "reasoning_content"
             self._channel_pieces.setdefault("reasoning_content", [])
@@ -218,14 +251,18 @@ class ReplyParser:
         self._argument = None
         if tag in _ARGUMENT_TAGS:
             return
-        if tag == "call":
-            if self._call is not None and self._call.name:
-                self._closed_calls.append(self._call)
-        elif tag == "message":
+        self._end_call()
+        if tag == "message":
             self.done = True
-        else:
+        elif tag != "call":
             self._channel = "content"
-        self._call = None
+
+
+class PlainReplyParser(ReplyParser):
+    """Reads a reply in another model's format. All up to its end is content, with any markup spelled out."""
+
+    def __init__(self, token_bytes: Sequence[bytes], end_ids: Collection[int]) -> None:
+        super().__init__(token_bytes, control_tokens={}, prefix=[], end_ids=end_ids)
 
 
 def _parse_arguments(arguments: Iterable[_Argument]) -> dict[str, Any] | str:

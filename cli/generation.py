@@ -9,8 +9,11 @@ import torch
 from torch import Tensor
 
 from ..chat.images import LazyImage
+from ..server.defaults import GenerationSettings
 from .source import find_checkpoint, load_model_from_args, load_processor
 from .streaming import ReplyPrinter, prompt_progress
+
+DEFAULT_MAX_NEW_TOKENS = 4096
 
 Message = dict[str, Any]  # A message of a chat has a "role" and its "content".
 
@@ -63,6 +66,8 @@ class Assistant:
         self.processor = load_processor(folder, args)
         self.tokenizer = self.processor.tokenizer
         self.model = load_model_from_args(folder, args)
+        defaults = GenerationSettings.from_checkpoint(self.model.generation_config, self.tokenizer.reply_end_ids)
+        self.settings = defaults.with_choices(args.temperature, args.top_p)
         # Each turn of a chat starts with the earlier ones, which snapshots of the cache save from being read again.
         self.prefixes = self.model.prefix_store(args.prefix_memory) if args.command == "chat" else None
         if args.seed is None:
@@ -72,7 +77,10 @@ class Assistant:
 
     def answer(self, messages: list[Message]) -> Message:
         """Print the reply to a conversation, and return it as a message."""
-        inputs = self.processor(messages=messages, thinking=not self.args.no_thinking, thinking_effort=self.args.effort)
+        # None leaves an option unset, since a checkpoint's own template refuses those that it does not know.
+        thinking = False if self.args.no_thinking else None
+        effort = None if self.args.effort == "max" else self.args.effort
+        inputs = self.processor(messages=messages, enable_thinking=thinking, reasoning_effort=effort)
         token_ids = inputs["input_ids"][0].tolist()
         return self.stream_reply(
             token_ids,
@@ -87,12 +95,15 @@ class Assistant:
 
     def stream_reply(self, token_ids: list[int], parser_prefix: list[int], **image_inputs: Tensor | None) -> Message:
         """Generate and print what follows these tokens. `parser_prefix` tells the parser which channel is open."""
-        max_context = self.model.config.get_text_config().max_position_embeddings
+        config = self.model.config.get_text_config()
+        max_context = config.max_position_embeddings
         if len(token_ids) >= max_context:
             raise ValueError(f"The prompt has {len(token_ids):,} tokens, and this model's context is {max_context:,}")
-        max_new_tokens = min(self.args.max_new_tokens, max_context - len(token_ids))
+        limit = self.args.max_new_tokens or self.settings.default_reply_tokens(len(token_ids), DEFAULT_MAX_NEW_TOKENS)
+        max_new_tokens = min(limit, max_context - len(token_ids))
         input_ids = torch.tensor([token_ids], device=self.model.device)
-        parser = self.tokenizer.reply_parser(parser_prefix)
+        parser = self.tokenizer.reply_parser(parser_prefix, self.settings.end_ids)
+        unspellable_ids = list(range(len(self.tokenizer), config.vocab_size))  # The head may have rows to spare.
 
         with (
             prompt_progress(self.model, len(token_ids)) as end_progress,
@@ -107,9 +118,9 @@ class Assistant:
                 streamer=printer,
                 max_new_tokens=max_new_tokens,
                 max_length=None,
-                eos_token_id=self.tokenizer.reply_end_ids,
+                suppress_tokens=unspellable_ids or None,
                 pad_token_id=self.tokenizer.pad_token_id,
-                **sampling_options(self.args),
+                **self.settings.generate_options(),
             )
 
         if printer.is_cut_short:
@@ -117,18 +128,3 @@ class Assistant:
         if self.args.report:
             print(self.model.memory_report(measure_disk=False), file=sys.stderr)
         return parser.message
-
-
-def sampling_options(args: argparse.Namespace) -> dict[str, Any]:
-    """Return `generate`'s keywords for the options that were given. The model's generation config sets the rest."""
-    if args.temperature == 0:
-        # transformers warns of any setting for sampling that greedy decoding leaves unused.
-        return {"do_sample": False, "temperature": None, "top_p": None, "top_k": None}
-    options = {}
-    if args.temperature is not None:
-        options["temperature"] = args.temperature
-    if args.top_p is not None:
-        options["top_p"] = args.top_p
-    if options:
-        options["do_sample"] = True
-    return options

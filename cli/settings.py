@@ -1,18 +1,20 @@
 """Copying a checkpoint's config, tokenizer and other small files to a folder where they must name our classes."""
 
 import json
-import shutil
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ..chat.vocabulary import VOCAB_FILE
+from ..chat.settings_files import read_settings, read_text
+from ..chat.templates import JSON_TEMPLATE_FILE, NAMED_TEMPLATES, TEMPLATE_FILE, read_template
+from ..chat.tokenizer_files import TOKEN_LIST_FILES, TOKENIZER_CONFIG_FILE, check_tokenizer_config
+from ..chat.vocabulary import VOCAB_FILE, read_ranks
 from ..publisher import PROCESSOR_FILE, TOKENIZER_MAP, auto_map, write_processor
 from ..tokenization_kimi import TikTokenTokenizer
-from .source import read_json
 
 # These are always copied and never linked, because users edit them.
-VERBATIM_FILES = ("generation_config.json", "added_tokens.json", "special_tokens_map.json")
+VERBATIM_FILES = ("generation_config.json", *TOKEN_LIST_FILES)
 
 
 def copy_config(source: Path, out: Path, model_type: str) -> None:
@@ -22,13 +24,26 @@ def copy_config(source: Path, out: Path, model_type: str) -> None:
 def copy_tokenizer_and_settings(source: Path, out: Path, copy_vocabulary: Callable[[Path, Path], object]) -> None:
     """Copy all but the config and the weights. `copy_vocabulary(original, target)` may make a link or a copy."""
     for name in VERBATIM_FILES:
-        if (source / name).exists():
-            shutil.copyfile(source / name, out / name)
-    if (source / VOCAB_FILE).exists():
+        if os.path.lexists(source / name):
+            read_settings(source / name)
+            copy_text(source / name, out / name)
+    for path in (source / TEMPLATE_FILE, source / JSON_TEMPLATE_FILE, *source.glob(NAMED_TEMPLATES)):
+        if os.path.lexists(path):
+            read_template(path)
+            copy_text(path, out / path.relative_to(source))
+    check_tokenizer_config(read_optional_json(source / TOKENIZER_CONFIG_FILE), source / TOKENIZER_CONFIG_FILE)
+    if os.path.lexists(source / VOCAB_FILE):
+        read_ranks(source / VOCAB_FILE)
         copy_vocabulary(source / VOCAB_FILE, out / VOCAB_FILE)
         tokenizer_class = TikTokenTokenizer.__name__
-        copy_json(source, out, "tokenizer_config.json", tokenizer_class=tokenizer_class, auto_map=TOKENIZER_MAP)
+        copy_json(source, out, TOKENIZER_CONFIG_FILE, tokenizer_class=tokenizer_class, auto_map=TOKENIZER_MAP)
         write_processor(out, read_optional_json(source / PROCESSOR_FILE))
+
+
+def copy_text(original: Path, target: Path) -> None:
+    """Copy a file without its byte order mark, which transformers could not read."""
+    target.parent.mkdir(exist_ok=True)
+    target.write_text(read_text(original), encoding="utf-8")
 
 
 def copy_json(source: Path, out: Path, name: str, **changes: object) -> None:
@@ -38,4 +53,4 @@ def copy_json(source: Path, out: Path, name: str, **changes: object) -> None:
 
 
 def read_optional_json(path: Path) -> dict[str, Any]:
-    return read_json(path) if path.exists() else {}
+    return read_settings(path) if os.path.lexists(path) else {}

@@ -48,7 +48,7 @@ class Completion:
         tokenizer = encoder.processor.tokenizer
         settings = ReplySettings(
             tokenizer=tokenizer,
-            end_ids=tokenizer.reply_end_ids,
+            end_ids=encoder.defaults.end_ids,
             max_tokens=encoder.max_reply_tokens(request, prompt),
             stop_strings=request.stop,
             has_logprobs=request.num_top_logprobs is not None,

@@ -290,7 +290,7 @@ class Engine:
                 follower.cache = cache.branch()
                 self.isolate_errors(self.advance, follower, logits)
 
-        token = job.sampler.sample(logits)
+        token = job.sampler.sample(logits, job.token_ids)
         job.must_run_alone = False
         job.has_replied = True
         job.token_ids.append(token.token_id)

@@ -12,6 +12,7 @@ from ..chat.chat_format import image_parts
 from ..chat.images import LazyImage
 from ..inference.prompt_images import PromptImages
 from ..processing_kimi_k3 import KimiK3Processor
+from .defaults import GenerationSettings
 from .errors import ApiError
 from .sampling import Sampler
 from .schema import MAX_CHOICES, ApiRequest, ChatRequest, CompletionRequest, ResponseFormat, Tool
@@ -20,7 +21,6 @@ MAX_IMAGES = 256
 MAX_IMAGE_TOKENS = 1 << 17
 MAX_CHARACTERS_PER_TOKEN = 32  # No real text averages this many, so it gives a lower bound on a text's tokens.
 TOKENS_PER_MESSAGE = 16  # The markers around a message take about this many.
-SAMPLING_DEFAULTS = {"temperature": 1.0, "top_p": 1.0, "top_k": 0}
 
 
 class Prompt(NamedTuple):
@@ -37,6 +37,10 @@ class RequestEncoder:
     model: PreTrainedModel
     processor: KimiK3Processor
     max_context: int  # A prompt and its reply may have this many tokens together.
+
+    def __post_init__(self) -> None:
+        end_ids = self.processor.tokenizer.reply_end_ids
+        self.defaults = GenerationSettings.from_checkpoint(self.model.generation_config, end_ids)
 
     @property
     def vocab_size(self) -> int:
@@ -107,6 +111,10 @@ class RequestEncoder:
     def encode_chat(self, request: ChatRequest) -> Prompt:
         if request.top_logprobs and not request.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true", param="top_logprobs")
+        offers_tools = request.tools or any(message.tools for message in request.messages)
+        if offers_tools and not self.processor.tokenizer.has_k3_replies:
+            reason = "This model has a chat format of its own, whose tool calls the server cannot parse"
+            raise ApiError(400, reason, param="tools")
         messages = [message.model_dump(exclude_none=True) for message in request.messages]
         # The parts are dictionaries of this copy of the messages, so they may be changed in place.
         self.open_images([cast(dict[str, Any], image.part) for image in image_parts(messages)])
@@ -141,20 +149,25 @@ class RequestEncoder:
     # Settings for the reply
 
     def max_reply_tokens(self, request: ApiRequest, prompt: Prompt) -> int:
-        """Return the tightest of the request's limits and the room that is left in the context."""
-        limits = [self.max_context - len(prompt.token_ids), request.max_tokens]
+        """Return the request's tightest limit, or else the checkpoint's, within the room left in the context."""
+        room = self.max_context - len(prompt.token_ids)
+        limits = [request.max_tokens]
         if isinstance(request, ChatRequest):
             limits.append(request.max_completion_tokens)
-        return min(limit for limit in limits if limit is not None)
+        given_limits = [limit for limit in limits if limit is not None]
+        if given_limits:
+            return min(room, *given_limits)
+        try:
+            return min(room, self.defaults.default_reply_tokens(len(prompt.token_ids), otherwise=room))
+        except ValueError as error:
+            raise ApiError(400, str(error), param="max_tokens") from None
 
     def make_sampler(self, request: ApiRequest, choice_number: int) -> Sampler:
         """Return the sampler for one of a prompt's `n` choices, which each get a seed of their own."""
         logit_bias = {int(token_id): bias for token_id, bias in request.logit_bias.items()}
         self.check_token_ids(list(logit_bias), "logit_bias")
         return Sampler(
-            temperature=self.sampling_setting(request, "temperature"),
-            top_p=self.sampling_setting(request, "top_p"),
-            top_k=self.sampling_setting(request, "top_k"),
+            settings=self.defaults.with_choices(request.temperature, request.top_p, request.top_k),
             frequency_penalty=request.frequency_penalty,
             presence_penalty=request.presence_penalty,
             logit_bias=logit_bias,
@@ -162,14 +175,6 @@ class RequestEncoder:
             num_top_logprobs=request.num_top_logprobs,
             vocab_size=self.vocab_size,
         )
-
-    def sampling_setting(self, request: ApiRequest, name: str) -> Any:
-        """Return the request's value, or else the model's own, or else OpenAI's default."""
-        for source in (request, self.model.generation_config):
-            value = getattr(source, name)
-            if value is not None:
-                return value
-        return SAMPLING_DEFAULTS[name]
 
 
 def open_data_url(url: str) -> LazyImage:
@@ -198,15 +203,19 @@ def chat_template_options(request: ChatRequest) -> dict[str, Any]:
     if tool_choice == "required" and not tools and not has_tools_in_messages:
         raise ApiError(400, "tool_choice asks for a tool that is not in tools", param="tool_choice")
 
-    is_thinking = request.reasoning_effort != "none"
-    return {
+    # Defaults are left out, since a checkpoint's own template refuses the options that it does not know.
+    response_type = request.response_format.type
+    options: dict[str, Any] = {
         "tools": [tool.model_dump(exclude_none=True) for tool in tools],
-        "tool_choice": tool_choice,
-        "response_format": request.response_format.type,
+        "tool_choice": None if tool_choice == "auto" else tool_choice,
+        "response_format": None if response_type == "text" else response_type,
         "response_schema": response_schema(request.response_format),
-        "thinking": is_thinking,
-        "thinking_effort": request.reasoning_effort if is_thinking else None,
     }
+    if request.reasoning_effort == "none":
+        options["thinking"] = False
+    else:
+        options["reasoning_effort"] = request.reasoning_effort
+    return options
 
 
 def response_schema(response_format: ResponseFormat) -> dict[str, Any] | None:

@@ -147,7 +147,7 @@ class ChatReply(Reply):
         self, index: int, settings: ReplySettings, send: Sender, prompt_ids: Sequence[int], ends_after_call: bool
     ) -> None:
         super().__init__(index, settings, send)
-        self.parser = self.tokenizer.reply_parser(prompt_ids)
+        self.parser = self.tokenizer.reply_parser(prompt_ids, settings.end_ids)
         self.ends_after_call = ends_after_call
         self.num_calls = 0
 

@@ -1,14 +1,21 @@
 """Samples the next token of one job from its logits."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from transformers import (
+    MinPLogitsWarper,
+    NoRepeatNGramLogitsProcessor,
+    RepetitionPenaltyLogitsProcessor,
+    TypicalLogitsWarper,
+)
 
-MAX_GREEDY_TEMPERATURE = 1e-6
+from .defaults import GenerationSettings
+
 MIN_LOGPROB = -9999  # JSON has no infinity.
 # `top_p` tries this many of the likeliest tokens first. Sorting them all takes longer than a small model's step.
 LIKELY_NUCLEUS_SIZE = 512
@@ -26,9 +33,7 @@ class SampledToken(NamedTuple):
 class Sampler:
     """One job's sampling settings and state. It has its own generator, so that other jobs do not disturb a seed."""
 
-    temperature: float = 0.0
-    top_p: float = 1.0
-    top_k: int = 0
+    settings: GenerationSettings
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
@@ -45,13 +50,13 @@ class Sampler:
         else:
             self.generator.manual_seed(self.seed % 2**64)
 
-    def sample(self, logits: Tensor) -> SampledToken:
-        """Choose the next token from float32 `logits [vocab]` on the CPU."""
+    def sample(self, logits: Tensor, token_ids: Sequence[int]) -> SampledToken:
+        """Choose the token that follows `token_ids`, from float32 `logits [vocab]` on the CPU."""
         logits = logits[: self.vocab_size]
         if not logits.max().isfinite():
             raise FloatingPointError("The model's logits are not finite")
-        scores = self.apply_bias_and_penalties(logits)
-        token_id = self.draw(scores) if self.temperature > MAX_GREEDY_TEMPERATURE else int(scores.argmax())
+        scores = self.apply_bias_and_penalties(self.discourage_repeats(logits, token_ids))
+        token_id = int(scores.argmax()) if self.settings.is_greedy else self.draw(scores)
         self.token_counts[token_id] += 1
         if self.num_top_logprobs is None:
             return SampledToken(token_id)
@@ -60,6 +65,17 @@ class Sampler:
         top_values, top_ids = logprobs.topk(self.num_top_logprobs)
         top_logprobs = tuple(zip(top_ids.tolist(), top_values.tolist(), strict=True))
         return SampledToken(token_id, float(logprobs[token_id]), top_logprobs)
+
+    def discourage_repeats(self, logits: Tensor, token_ids: Sequence[int]) -> Tensor:
+        """Apply the checkpoint's settings against repetition, which count the prompt's tokens too."""
+        processors = []
+        if self.settings.repetition_penalty != 1:
+            processors.append(RepetitionPenaltyLogitsProcessor(self.settings.repetition_penalty))
+        if self.settings.no_repeat_ngram_size:
+            processors.append(NoRepeatNGramLogitsProcessor(self.settings.no_repeat_ngram_size))
+        for processor in processors:
+            logits = processor(torch.tensor([token_ids]), logits[None])[0]
+        return logits
 
     def apply_bias_and_penalties(self, logits: Tensor) -> Tensor:
         """Return the adjusted scores. `logits` stay as they are, since a prompt's choices share their first ones."""
@@ -72,14 +88,19 @@ class Sampler:
         return scores
 
     def draw(self, scores: Tensor) -> int:
-        """Draw an id from the softmax of `scores [vocab]`, after `top_k`, the temperature and `top_p`."""
+        """Draw an id from the softmax of `scores [vocab]`, after the cuts, in transformers' order."""
+        settings = self.settings
         candidate_ids = None  # None stands for the whole vocabulary, in order.
-        if 0 < self.top_k < len(scores):
-            scores, candidate_ids = scores.topk(self.top_k)
-        probabilities = (scores / self.temperature).softmax(0)
-        if self.top_p < 1:
-            probabilities, kept = nucleus(probabilities, self.top_p)
+        if 0 < settings.top_k < len(scores):
+            scores, candidate_ids = scores.topk(settings.top_k)
+        probabilities = (scores / settings.temperature).softmax(0)
+        if settings.top_p < 1:
+            probabilities, kept = nucleus(probabilities, settings.top_p)
             candidate_ids = kept if candidate_ids is None else candidate_ids[kept]
+        if settings.min_p:
+            probabilities = MinPLogitsWarper(settings.min_p)(None, probabilities.log()[None])[0].softmax(0)
+        if settings.typical_p < 1:
+            probabilities = TypicalLogitsWarper(settings.typical_p)(None, probabilities.log()[None])[0].softmax(0)
 
         cumulative = probabilities.cumsum(0, dtype=torch.float64)
         threshold = torch.rand((), dtype=torch.float64, generator=self.generator) * cumulative[-1]

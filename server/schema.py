@@ -255,7 +255,7 @@ class ChatRequest(BaseRequest):
 
     messages: Annotated[FailFastList[Message], Field(min_length=1)]
     max_completion_tokens: PositiveInteger | None = None
-    reasoning_effort: Literal["none", "low", "high", "max"] = "max"
+    reasoning_effort: Literal["none", "low", "high", "max"] | None = None
     tools: FailFastList[Tool] = []
     tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True

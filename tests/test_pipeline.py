@@ -36,6 +36,15 @@ def test_a_batch_of_chats_equals_each_alone_and_is_parsed(generator):
         assert reply["reasoning_content"] and reply["content"] and "<|" not in reply["content"]
 
 
+def test_a_text_result_has_no_padding_and_can_be_parsed(generator):
+    chats = [chat("Hello"), chat("Who are you?")]
+    texts = generator(chats, batch_size=2, return_full_text=False, **GREEDY)
+    assert texts == [generator(messages, return_full_text=False, **GREEDY) for messages in chats]
+    prompt = generator.tokenizer.apply_chat_template(chats[0], add_generation_prompt=True).input_ids
+    message = generator.tokenizer.parse_response(texts[0][0]["generated_text"], prefix=prompt)
+    assert message == generator(chats[0], **GREEDY)[0]["generated_text"][-1]
+
+
 def test_a_marker_in_a_chat_reaches_the_model_as_text(generator):
     end = generator.tokenizer.convert_tokens_to_ids("<|end_of_msg|>")
 

@@ -243,6 +243,16 @@ def test_tokens_that_the_user_adds_are_kept(tokenizer, tmp_path):
         assert word in chat and marker not in chat
 
 
+def test_declared_tokens_that_have_an_embedding_count(tmp_path):
+    (tmp_path / "added_tokens.json").write_text(json.dumps({"<mine>": FIRST_CONTROL + 256}))
+    (tmp_path / "config.json").write_text(json.dumps({"text_config": {"vocab_size": FIRST_CONTROL + 257}}))
+    assert load(tmp_path).encode("<mine>") == [FIRST_CONTROL + 256]
+
+
+def test_special_tokens_given_at_load_are_added(tmp_path):
+    assert load(tmp_path, extra_special_tokens=["<mine>"]).encode("<mine>") == [FIRST_CONTROL + 256]
+
+
 def test_a_new_pad_token_given_at_load_is_added(tmp_path):
     tokenizer = load(tmp_path, pad_token="<pad>")
     assert tokenizer.encode("<pad>") == [tokenizer.pad_token_id] == [len(tokenizer) - 1] == [FIRST_CONTROL + 256]

@@ -9,6 +9,13 @@ from test_tokenizer import FIRST_CONTROL, control_spellings, small_tokenizer
 from kimi_k3 import TikTokenTokenizer
 
 CASES = json.loads((DATA / "chat_cases.json").read_text(encoding="utf-8"))["cases"]
+# In these cases the release drops or mislabels a part of its input. Other tests say what happens here.
+LOSSY_CASES = {
+    case["name"]: case
+    for case in CASES
+    if case["name"] in ("dynamic_tools", "results_unmatched_id", "tool_choice_named_ignored")
+}
+CASES = [case for case in CASES if case["name"] not in LOSSY_CASES]
 QUESTION = {"role": "user", "content": "When?"}
 ANSWER = {"role": "assistant", "reasoning_content": "Look.", "content": "At six."}
 IMAGE_PROMPT = "<|media_begin|>image 2x3<|media_content|><|media_pad|><|media_pad|><|media_end|>"
@@ -95,9 +102,30 @@ def test_the_ecosystems_option_names():
     assert render([QUESTION], enable_thinking=None, reasoning_effort=None) == render([QUESTION])
 
 
-def test_an_unknown_option_warns():
-    with pytest.warns(UserWarning, match="ignores thinkng"):
-        assert render([QUESTION], thinkng=False) == render([QUESTION])
+def test_a_message_that_declares_tools_keeps_its_content():
+    case = LOSSY_CASES["dynamic_tools"]
+    question, both = case["messages"]
+    declaration = both | {"content": None}
+    assert render([question, declaration], **case["kwargs"]) == case["text"]
+    assert render([both]) == render([declaration, {"role": "system", "content": both["content"]}])
+
+
+@pytest.mark.parametrize(
+    ("name", "words"), [("results_unmatched_id", "message 3: .*'zz'"), ("tool_choice_named_ignored", "pass it alone")]
+)
+def test_what_the_release_mislabels_or_ignores_is_refused(name, words):
+    with pytest.raises(ValueError, match=words):
+        render(LOSSY_CASES[name]["messages"], **LOSSY_CASES[name]["kwargs"])
+
+
+def result(call_id, content="x"):
+    return {"role": "tool", "tool_call_id": call_id, "content": content}
+
+
+@pytest.mark.parametrize(("call_ids", "result_ids"), [("00", "00"), ("01", ["0", None]), ([None, None], "xy")])
+def test_results_that_ids_do_not_tell_apart_answer_the_calls_in_turn(call_ids, result_ids):
+    calls = calling(*({"id": call_id, "name": name} for call_id, name in zip(call_ids, "ab", strict=True)))
+    assert render([calls, *map(result, result_ids, "AB")]) == render([calls, result(None, "A"), result(None, "B")])
 
 
 def test_functions_as_tools():
@@ -176,7 +204,18 @@ def test_arguments_that_are_no_object_go_whole(arguments):
         ([], {"thinking": False}, ValueError, "empty"),
         ([QUESTION], {"return_assistant_tokens_mask": True, "tokenize": False}, ValueError, "tokenize=True"),
         ([QUESTION], {"documents": [{"text": "x"}]}, ValueError, "documents"),
-        ([QUESTION], {"chat_template": "{{ messages }}"}, ValueError, "chat_template"),
+        ([{"role": "user", "content": [{"type": "image", "url": "a.png"}]}], {}, ValueError, "cannot show images"),
+        ([QUESTION], {"thinkng": False}, ValueError, "takes no thinkng"),
+        ([QUESTION], {"tool_choice": "any"}, ValueError, "not 'any'"),
+        ([QUESTION], {"response_format": "json"}, ValueError, "not 'json'"),
+        ([QUESTION], {"response_schema": {}}, ValueError, "needs response_format"),
+        ([calling({"id": 1, "name": "f"}, {"id": 2, "name": "f"}), result(2)], {}, ValueError, "answers call 2"),
+        (
+            [calling({"id": 1, "name": "f"}, {"id": 2, "name": "g"}), result(2), result(None)],
+            {},
+            ValueError,
+            "each need",
+        ),
         ([QUESTION], {"tools": {"name": "f"}}, ValueError, "tools must be a list"),
         ("When?", {}, ValueError, "list of messages"),
         ([QUESTION, {"content": "x"}], {}, ValueError, "message 1 has the role None"),

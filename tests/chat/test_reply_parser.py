@@ -84,7 +84,7 @@ def test_a_reply_cut_anywhere_leaks_no_marker():
         assert message.get("tool_calls", [CALL]) == [CALL]
 
 
-@pytest.mark.parametrize("tag", ["think", "response", "argument", "tools", "message"])
+@pytest.mark.parametrize("tag", ["think", "response", "argument", "call", "tools", "message"])
 @pytest.mark.parametrize("left", ["", "<|close|>{}"], ids=["whole marker", "separator"])
 def test_a_missing_closing_marker_loses_nothing(tag, left):
     ids = TOKENIZER.encode(TOKENIZER.decode(reply_ids(REPLY)).replace(f"<|close|>{tag}<|sep|>", left.format(tag)))
@@ -99,7 +99,7 @@ def test_a_missing_closing_marker_loses_nothing(tag, left):
         ("a)think|(response|b)message|c", "a", "b"),
         ("a)think|(response|b[PAD]c", "a", "b"),
         ("a[EOT]|b(thinker|c)thinker|", "abc", ""),
-        ('a(tools|x(call index="1"|)call|(call tool="f"|(argument key="k"|1)argument|)tools|', "a", ""),
+        ('a(tools|x(call index="1"|)call|(call tool="f"|(argument key="k"|1)argument|', "a", ""),
     ],
 )
 def test_stray_text_and_bad_calls(sketch, reasoning, content):
@@ -117,8 +117,16 @@ def test_stray_text_and_bad_calls(sketch, reasoning, content):
     ],
 )
 def test_arguments(body, arguments):
-    message = parse(f'(tools|(call tool="lost"|(call tool="f" index="1"|{body})call|')
+    message = parse(f'(tools|(call tool="f" index="1"|{body})call|')
     assert message["tool_calls"] == [{"type": "function", "function": {"name": "f", "arguments": arguments}}]
+
+
+@pytest.mark.parametrize("ending", ["<|close|>tools<|sep|>", "<|close|>message<|sep|>", "<|end_of_msg|>"])
+def test_calls_that_the_model_finished_without_closing_them_are_kept(ending):
+    ids = TOKENIZER.encode('<|open|>tools<|sep|><|open|>call tool="f"<|sep|><|open|>call tool="g"<|sep|>')
+    ids += TOKENIZER.encode(ending)
+    calls = TOKENIZER.parse_response(ids, prefix=PROMPT)["tool_calls"]
+    assert [call["function"]["name"] for call in calls] == ["f", "g"]
 
 
 def test_the_prefix_says_where_the_reply_starts():

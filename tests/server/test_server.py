@@ -19,6 +19,7 @@ from serving import running, wait_until
 from kimi_k3 import KimiK3Processor, TikTokenTokenizer
 from kimi_k3.cli.main import main
 from kimi_k3.demo import MODEL
+from kimi_k3.server.defaults import GenerationSettings
 from kimi_k3.server.replies import StopStrings
 from kimi_k3.server.sampling import Sampler
 
@@ -144,8 +145,9 @@ def test_stop_strings_do_not_depend_on_the_split(seed):
     [({}, [0.1, 0.5, 0.15, 0.25]), ({"top_p": 0.7}, [0, 2 / 3, 0, 1 / 3]), ({"top_k": 3, "top_p": 0.55}, [0, 1, 0, 0])],
 )
 def test_sampling_follows_the_distribution(settings, shares):
-    sampler, scores = Sampler(temperature=0.5, seed=0, **settings), torch.tensor([0.1, 0.5, 0.15, 0.25]).log() / 2
-    drawn = torch.tensor([sampler.sample(scores).token_id for _ in range(3000)])
+    sampler = Sampler(GenerationSettings(temperature=0.5, **settings), seed=0)
+    scores = torch.tensor([0.1, 0.5, 0.15, 0.25]).log() / 2
+    drawn = torch.tensor([sampler.sample(scores, []).token_id for _ in range(3000)])
     assert (drawn.bincount(minlength=4) / 3000).tolist() == pytest.approx(shares, abs=0.03)
 
 
