@@ -421,17 +421,22 @@ def _refuse_unimplemented_variants(config: PreTrainedConfig) -> None:
 
 
 def _check_files(name_or_path: str | os.PathLike[str], options: dict[str, Any]) -> None:
-    """Raise an error that names config.json or, for an Auto class, tokenizer_config.json, if it cannot be read.
+    """Raise an error that names config.json if it cannot be read, and do so for two more files for an Auto class.
 
-    `AutoTokenizer` reads the second before any other code of ours runs, and fails without naming it. It also catches
-    any ValueError or OSError from here.
+    Before any other code of ours runs, `AutoTokenizer` fails on its config without naming it, and `AutoProcessor` takes
+    a dangling link for a checkpoint without a processor. They also catch any ValueError or OSError from here.
     """
     fault = _find_fault(name_or_path, "config.json", options)
     if fault:
         raise OSError(fault)
-    fault = _find_fault(name_or_path, "tokenizer_config.json", options) if options.get("_from_auto") else None
+    if not options.get("_from_auto"):
+        return
+    fault = _find_fault(name_or_path, "tokenizer_config.json", options)
     if fault:
         raise RuntimeError(fault)
+    processor_config = Path(name_or_path, options.get("subfolder") or "", "preprocessor_config.json")
+    if processor_config.is_symlink() and not processor_config.exists():
+        raise RuntimeError(f"Cannot read {processor_config}, which is a link to a missing file")
 
 
 def _find_fault(name_or_path: str | os.PathLike[str], filename: str, options: dict[str, Any]) -> str | None:

@@ -37,6 +37,8 @@ from .weights.packed_tensor import as_attributes
 
 # transformers does not pass `max_memory`, or the map as the user gave it, on to the method that loads the weights.
 CURRENT_REQUEST: ContextVar[MemoryRequest] = ContextVar("current_request")
+# transformers does not check the types of these generation settings, and would take the text "false" for true.
+NUMBERS_AND_SWITCHES = ("do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "eos_token_id")
 
 
 def check_generation_config(name_or_path: str | os.PathLike[str], options: dict[str, Any]) -> None:
@@ -45,6 +47,9 @@ def check_generation_config(name_or_path: str | os.PathLike[str], options: dict[
     if path is None:
         return
     settings = read_as_transformers(path)
+    for name in NUMBERS_AND_SWITCHES:
+        if isinstance(settings.get(name), str):
+            raise ValueError(f"{path} has the text {settings[name]!r} for {name}, which takes no text")
     try:
         GenerationConfig.from_dict(settings)
     except (AttributeError, TypeError, ValueError) as error:

@@ -58,6 +58,7 @@ def test_our_classes_name_an_unreadable_file(folder, name, damage):
     [
         ("config.json", "[1]"),
         ("generation_config.json", "null"),
+        ("generation_config.json", '{"do_sample": "false"}'),
         ("generation_config.json", '{"max_new_tokens": "many"}'),
         ("generation_config.json", "\ufeff{}"),
         ("tokenizer_config.json", "\ufeff{}"),
@@ -100,6 +101,9 @@ def test_auto_classes_the_pipeline_and_hub_ids_name_an_unreadable_file(tmp_path)
     shutil.copytree(tmp_path / names[0], tmp_path / names[1], symlinks=True)
     for name in names:
         replace(tmp_path / name / name, '{"temperature": 0.6,}')
+    shutil.copytree(tmp_path / names[0], tmp_path / "link", symlinks=True)
+    (tmp_path / "link" / "preprocessor_config.json").unlink()
+    (tmp_path / "link" / "preprocessor_config.json").symlink_to("gone")
     (tmp_path / "hub").mkdir()
     for name in names:
         shutil.copy(tmp_path / name / name, tmp_path / "hub")
@@ -114,6 +118,7 @@ def complaint(load, *args, **kwargs):
     except Exception as error:
         return str(error)
 
+assert "link/preprocessor_config.json" in complaint(AutoProcessor.from_pretrained, "link")
 print(json.dumps([
     [
         complaint(AutoModelForCausalLM.from_pretrained, "generation_config.json"),
