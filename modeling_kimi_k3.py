@@ -24,6 +24,7 @@ from .network.linear import projection
 from .network.sequences import PassContext
 from .network.vision import Projector, VisionSizes, VisionTower
 from .pretrained import KimiK3PreTrainedModel
+from .training.image_labels import refuse_counted_placeholders, without_placeholders
 
 
 class KimiK3Model(KimiK3PreTrainedModel):
@@ -218,6 +219,11 @@ class KimiK3ForCausalLM(KimiK3GenerationMixin, KimiK3PreTrainedModel):
             if labels is None:
                 logits = compute_logits(self, hidden_states)
             else:
+                if pixel_values is not None:
+                    placeholder_id = self.base_model.vision_modules.config.media_placeholder_token_id
+                    labels = without_placeholders(labels, placeholder_id)
+                    if kwargs.get("shift_labels") is not None:
+                        kwargs["shift_labels"] = without_placeholders(kwargs["shift_labels"], placeholder_id)
                 loss, logits = compute_loss(self, hidden_states, labels, kwargs)
         other_outputs = {name: value for name, value in outputs.items() if name != "last_hidden_state"}
         return MoeCausalLMOutputWithPast(loss=loss, logits=logits, **other_outputs)
@@ -240,6 +246,11 @@ class KimiK3ForConditionalGeneration(KimiK3GenerationMixin, KimiK3PreTrainedMode
         self.post_init()
 
     forward = KimiK3ForCausalLM.forward
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # TRL replaces `forward`, so a check in there would miss its calls.
+        refuse_counted_placeholders(kwargs, self.config.media_placeholder_token_id)
+        return super().__call__(*args, **kwargs)
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)

@@ -4,6 +4,7 @@ import runpy
 
 import pytest
 import torch
+import torch.nn.functional as F
 from datasets import Dataset
 from helpers import ROOT, assert_equal, assert_same_gradients, gradients, load, logits, random_ids, stored
 from peft import LoraConfig, get_peft_model
@@ -221,12 +222,30 @@ def test_trl_on_images_has_the_models_own_loss_and_trains_the_tower(sighted, tmp
     model, processor, picture = load(sighted), KimiK3Processor.from_pretrained(sighted), noise(60, 40)
     chat = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "What?"}]}]
     chat += [{"role": "assistant", "content": [{"type": "text", "text": "Noise"}]}]
-    inputs = processor(images=picture, text=processor.apply_chat_template(chat))
-    want = model(**inputs, labels=inputs["input_ids"]).loss.item()
+    inputs = processor(messages=chat, images=picture, add_generation_prompt=False, return_assistant_tokens_mask=True)
+    labels = inputs["input_ids"].where(inputs.pop("assistant_masks") == 1, -100)
+    want = model(**inputs, labels=labels).loss.item()
     settings = SFTConfig(tmp_path, use_cpu=True, bf16=False, max_steps=1, max_length=None, save_strategy="no")
     settings.gradient_checkpointing_kwargs = {"use_reentrant": True}
     data = Dataset.from_list([{"messages": chat, "images": [picture]}])
     lora = LoraConfig(target_modules=["wqkv", "q_proj"])
+    with pytest.raises(ValueError, match="assistant_only_loss"):
+        SFTTrainer(load(sighted), settings, train_dataset=data, processing_class=processor).train()
+    settings.assistant_only_loss = True
     trainer = SFTTrainer(model, settings, train_dataset=data, processing_class=processor, peft_config=lora)
     assert trainer.train().training_loss == pytest.approx(want, rel=1e-4)
     assert all(x.any() for name, x in model.named_parameters() if "lora_B" in name)
+
+
+def test_placeholders_carry_no_loss(sighted):
+    model = load(sighted)
+    processor = KimiK3Processor.from_pretrained(sighted)
+    inputs = processor(images=noise(60, 40), text=f"Look: {processor.image_token} It is noise.")
+    ids = inputs["input_ids"]
+    is_text = ids[0, 1:] != model.config.media_placeholder_token_id
+    want = F.cross_entropy(model(**inputs).logits[0, :-1][is_text], ids[0, 1:][is_text])
+    assert not is_text.all()
+    assert_equal(model(**inputs, labels=ids).loss, want)
+    assert_equal(model(**inputs, labels=ids, shift_labels=F.pad(ids[:, 1:], (0, 1), value=-100)).loss, want)
+    with pytest.raises(ValueError, match="placeholders"):
+        model(**inputs, labels=ids, num_items_in_batch=ids.numel())
