@@ -156,6 +156,7 @@ class KimiK3PreTrainedModel(LoadingHooks):
     def train(self, mode: bool = True) -> Self:
         if mode:
             check_modules_to_save(self)
+        guard_merging(self)  # PEFT does not set `peft_config` again for a further adapter, which may add layers.
         return super().train(mode)
 
     def merge_adapters(self, allow_rounding: bool = False) -> Self:

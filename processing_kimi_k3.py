@@ -5,7 +5,6 @@ each row of features that the vision tower will give it, then `<|media_end|>`. T
 expands it inside the model. Repeating it here lets masks, labels and caches keep one length.
 """
 
-import json
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -19,7 +18,8 @@ from .chat.chat_format import IMAGE_PLACEHOLDER, image_parts
 from .chat.image_settings import DEFAULT_SETTINGS, FIXED_SETTINGS, IMAGE_KEYWORDS, MERGE_SIZE, settings_in
 from .chat.images import ImageProcessor, LazyImage
 from .chat.messages import Conversations, Message, as_batch
-from .internals.transformers import find_optional_file, is_loaded_by_pipeline
+from .chat.settings_files import HUB_OPTIONS, find_settings, read_settings
+from .internals.transformers import is_loaded_by_pipeline
 from .publisher import PROCESSOR_FILE
 from .tokenization_kimi import TikTokenTokenizer
 
@@ -27,7 +27,6 @@ MEDIA_PAD = "<|media_pad|>"
 IMAGE_PROMPT = "<|media_begin|>image {width}x{height}<|media_content|>" + MEDIA_PAD + "<|media_end|>"
 IMAGE_SOURCE_KEYS = ("image", "image_url", "url", "path", "base64")  # A content part holds its image under one of them.
 
-HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "token", "revision", "subfolder")
 TOKENIZER_OPTIONS = ("padding_side", "truncation_side", "model_max_length", "split_special_tokens")
 # These choose the code or configure a model. Programs often pass one set of keywords to a model and its processor.
 LOADER_OPTIONS = frozenset(
@@ -76,7 +75,7 @@ class KimiK3Processor(ProcessorMixin):
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: str | os.PathLike[str], **kwargs: Any) -> "KimiK3Processor":
         """Load a processor. Keywords such as `in_patch_limit` change an image setting."""
-        hub_options = _pop_options(kwargs, HUB_OPTIONS)
+        hub_options = _pop_options(kwargs, [*HUB_OPTIONS, "proxies"])
         settings = _read_image_settings(pretrained_model_name_or_path, hub_options)
         settings |= _pop_options(kwargs, [*DEFAULT_SETTINGS, *FIXED_SETTINGS])
         tokenizer_options = _pop_options(kwargs, TOKENIZER_OPTIONS)
@@ -245,15 +244,11 @@ def _repeat_each(values: Sequence[int], counts: Sequence[int]) -> list[int]:
 
 def _read_image_settings(name_or_path: str | os.PathLike[str], hub_options: Mapping[str, Any]) -> dict[str, Any]:
     """Return the settings in a checkpoint's preprocessor_config.json. A text-only checkpoint may have no such file."""
-    # transformers would take a broken link for a missing file.
-    local = Path(name_or_path, hub_options.get("subfolder") or "", PROCESSOR_FILE)
-    path = local if os.path.lexists(local) else find_optional_file(name_or_path, PROCESSOR_FILE, **hub_options)
+    path = find_settings(name_or_path, PROCESSOR_FILE, hub_options)
     if path is None:
         return {}
+    config = read_settings(path)
     try:
-        config = json.loads(Path(path).read_bytes())
-        if not isinstance(config, dict):
-            raise ValueError("it must hold a JSON object")
         return settings_in(config)
     except ValueError as error:
         raise ValueError(f"{path} cannot be read: {error}") from error

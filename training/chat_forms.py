@@ -20,9 +20,6 @@ OPTION_KEYS = {
     "response_format": ("response_format",),
     "response_schema": ("response_schema",),
 }
-# The format would pass over any other value.
-TOOL_CHOICES = ("auto", "required", "none")
-RESPONSE_FORMATS = ("text", "json_object", "json_schema")
 
 
 class Chat(NamedTuple):
@@ -93,7 +90,7 @@ def add_system_turn(record: Fields, turns: list[Turn]) -> None:
     system = record.take_text("system", "system_prompt")
     if not system:
         return
-    if not turns or turns[0].message["role"] != "system" or "tools" in turns[0].message:
+    if not turns or turns[0].message["role"] != "system" or not turns[0].message["content"]:
         turns.insert(0, Turn({"role": "system", "content": system}, is_trained=False))
     elif text_of(turns[0].message["content"]) != system:
         raise ValueError("the chat starts with a system message, and 'system' holds a different one")
@@ -128,7 +125,10 @@ def read_options(record: Fields, is_sharegpt: bool) -> dict[str, Any]:
             raise ValueError(f"{name!r} has one value in the record, and another in chat_template_kwargs")
     if given.get("thinking_effort", "absent") is None:  # Here a null has a meaning, which is to name no effort.
         options.setdefault("thinking_effort", None)
-    check_options(options)
+    if options.get("thinking", True) not in (True, False):
+        raise ValueError(
+            f"'thinking' must be true or false here, not {options['thinking']!r:.60}. Reasoning goes in its message"
+        )
     return options
 
 
@@ -145,18 +145,3 @@ def take_options(fields: Fields, is_sharegpt: bool) -> dict[str, Any]:
 def as_tool(schema: dict[str, Any]) -> dict[str, Any]:
     """Wrap a function's bare schema as clients do, so that training shows the model what serving will."""
     return schema if "function" in schema else {"type": "function", "function": schema}
-
-
-def check_options(options: dict[str, Any]) -> None:
-    if options.get("thinking", True) not in (True, False):
-        raise ValueError(
-            f"'thinking' must be true or false here, not {options['thinking']!r:.60}. Reasoning goes in its message"
-        )
-    if options.get("tool_choice", "auto") not in TOOL_CHOICES:
-        raise ValueError(f"'tool_choice' must be one of {TOOL_CHOICES}, not {options['tool_choice']!r:.60}")
-    response_format = options.get("response_format", "text")
-    format_type = response_format.get("type") if isinstance(response_format, dict) else response_format
-    if format_type not in RESPONSE_FORMATS:
-        raise ValueError(f"the type of 'response_format' must be one of {RESPONSE_FORMATS}, not {format_type!r:.60}")
-    if "response_schema" in options and format_type != "json_schema":
-        raise ValueError("'response_schema' needs the response_format 'json_schema'")

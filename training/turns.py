@@ -53,7 +53,6 @@ def add_turn(turns: list[Turn], fields: Fields, think_tags: bool, is_prompt: boo
     content, reasoning = read_content(fields)
     message: Message = {"role": role, "content": content, "name": fields.take_text("name")}
 
-    tools = []
     if role == "assistant":
         message["reasoning_content"] = reasoning
         if think_tags:
@@ -65,18 +64,16 @@ def add_turn(turns: list[Turn], fields: Fields, think_tags: bool, is_prompt: boo
         message["name"] = fields.take_text("tool") or message["name"]
         message["tool_call_id"] = fields.take("tool_call_id") if "tool_call_id" in fields else fields.take("id")
     elif role == "system":
-        tools = read_tools(fields, "tools")
-    if content is None and not (reasoning or tools or message.get("tool_calls")):
+        message["tools"] = read_tools(fields, "tools")
+    if content is None and not (reasoning or message.get("tools") or message.get("tool_calls")):
         raise ValueError('it has no "content"')
     fields.check_rest(kept=message)
 
     turn = Turn(message, is_trained)
     if speaker.lower() in CALL_ROLES and turns and continues(turns[-1], turn):
         turns[-1].message["tool_calls"] += message["tool_calls"]
-    elif content or not tools:
+    else:
         turns.append(turn)
-    if tools:  # The format shows no content beside tools, so they get a message of their own.
-        turns.append(Turn({"role": "system", "tools": tools}, is_trained=False))
 
 
 def continues(previous: Turn, call: Turn) -> bool:
@@ -230,13 +227,10 @@ def check_results(messages: list[Message]) -> None:
 
 def check_answers(calls: list[Message], results: list[Message]) -> None:
     names = {str(call["id"]): call["function"]["name"] for call in calls if call["id"] is not None}
-    are_matched_by_id = names and any(result["tool_call_id"] is not None for result in results)
     for result in results:
         call_id = result["tool_call_id"]
-        if are_matched_by_id:
-            if str(call_id) not in names:
-                raise ValueError(f"a tool's result has the id {call_id!r}, which no call of the turn before it has")
-            if result["name"] and result["name"] != names[str(call_id)]:
+        if names and call_id is not None:  # The format itself refuses an id that no call has.
+            if result["name"] and result["name"] != names.get(str(call_id), result["name"]):
                 raise ValueError(f"the result {call_id!r} names the tool {result['name']!r}, but its call does not")
         elif not result["name"] and len(results) < len(calls):
             raise ValueError(f"a turn has {len(calls)} calls, and it is unclear which of them a result answers")

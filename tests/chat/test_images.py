@@ -176,7 +176,7 @@ def test_an_unsupported_setting_refuses_images_but_not_text(with_file, config, n
     [
         (b'{"media_proc_cfg": {},}', "line 1"),
         (b"", "line 1"),
-        (b"\xe9", "decode"),
+        (b"\xe9", "UTF-8"),
         ([], "JSON object"),
         ({"media_proc_cfg": [["patch_size", 7]]}, "media_proc_cfg"),
         ({"media_proc_cfg": {"in_patch_limit": True}}, "in_patch_limit"),
@@ -193,7 +193,7 @@ def test_a_bad_file_is_named(with_file, config, cause):
 
 def test_a_broken_link_is_no_missing_file(with_file, tmp_path):
     (tmp_path / "preprocessor_config.json").symlink_to("gone")
-    with pytest.raises(OSError, match=r"preprocessor_config\.json"):
+    with pytest.raises(ValueError, match=r"preprocessor_config\.json"):
         KimiK3Processor.from_pretrained(tmp_path)
 
 

@@ -172,6 +172,15 @@ def test_pefts_own_merge_checks_the_rounding_before_it_writes(checkpoint, method
     assert_equal(layer.weight.float(), merged, 2**-8)
 
 
+def test_the_layers_of_a_later_adapter_are_checked_too(checkpoint, tmp_path):
+    folder = checkpoint(num_hidden_layers=2)
+    adapted(load(folder, "auto"), ["q_proj"], size=1e-4).save_pretrained(tmp_path)
+    model = adapted(load(folder, "auto"), ["o_proj"])
+    model.load_adapter(tmp_path, "small")
+    with pytest.raises(ValueError, match="rounding to bfloat16"):
+        model.merge_and_unload(adapter_names=["small"])
+
+
 def test_pefts_own_merge_checks_other_kinds_of_adapter_and_refuses_bitsandbytes(checkpoint):
     folder = checkpoint(num_hidden_layers=2)
     model = get_peft_model(load(folder, "auto"), IA3Config(target_modules=["q_proj"], feedforward_modules=[]))

@@ -169,7 +169,7 @@ SAME_CHATS = [
         ],
     ),
     (
-        expected([SYSTEM, {"role": "system", "tools": TOOLS}, ASK, REPLY]),
+        expected([{"role": "system", "tools": TOOLS}, SYSTEM, ASK, REPLY]),
         [{"messages": [SYSTEM | {"tools": TOOLS}, ASK, REPLY]}],
     ),
     (
