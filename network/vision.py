@@ -4,7 +4,7 @@ Images of any sizes go through them together. Their patches are the rows of one 
 row within an image, and a `Grid` for each image says where it ends.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ..configuration_kimi_k3 import MERGE_SIZE, require
+from ..internals.torch import is_hooked
 from .layers import RMSNorm
 from .linear import project, projection
 
@@ -21,6 +22,7 @@ Grid = tuple[int, int]  # An image's rows and columns of patches.
 
 TOWER_NORM_EPS = torch.finfo(torch.float32).eps
 ROTARY_BASE = 10000.0
+PATCHES_AT_A_TIME = 1024  # Only attention needs a whole image. The rest of a block takes this many patches at a time.
 # These keys of `vision_config` choose among architectures, of which only the released one is implemented.
 IMPLEMENTED_OPTIONS = {
     "activation_func": "gelu_pytorch_tanh",
@@ -171,21 +173,51 @@ class VisionBlock(GradientCheckpointingLayer):
 
     def forward(self, hidden_states: Tensor, rotary: Tensor, patch_counts: list[int]) -> Tensor:
         """Map `[patches, hidden]` to the same shape. `patch_counts` has the number of patches in each image."""
-        hidden_states = hidden_states + self.attend(self.norm0(hidden_states), rotary, patch_counts)
+        if not (len(hidden_states) > PATCHES_AT_A_TIME and can_take_slices(self)):
+            attended = attend_within_images(self.project_qkv(hidden_states, rotary), patch_counts)
+            return self.add_outputs(hidden_states, attended)
+        attended = attend_within_images(map_slices(self.project_qkv, hidden_states, rotary), patch_counts)
+        return map_slices(self.add_outputs, hidden_states, attended)
+
+    def project_qkv(self, hidden_states: Tensor, rotary: Tensor) -> Tensor:
+        """Return the rotated queries and keys, and the values, as `[patches, 3, heads, head_dim]`."""
+        qkv = project(self.wqkv, self.norm0(hidden_states)).unflatten(-1, (3, self.num_heads, -1))
+        query_and_key, value = qkv.split([2, 1], dim=1)
+        return torch.cat([apply_rotary(query_and_key, rotary), value], dim=1)
+
+    def add_outputs(self, hidden_states: Tensor, attended: Tensor) -> Tensor:
+        """Add the attention's output to the residual stream, and then the MLP's."""
+        hidden_states = hidden_states + project(self.wo, attended)
         return hidden_states + self.mlp(self.norm1(hidden_states))
 
-    def attend(self, hidden_states: Tensor, rotary: Tensor, patch_counts: list[int]) -> Tensor:
-        qkv = project(self.wqkv, hidden_states).unflatten(-1, (3, self.num_heads, -1))
-        query_and_key, value = qkv.split([2, 1], dim=1)
-        query, key = apply_rotary(query_and_key, rotary).split(1, dim=1)
 
-        def split_images(x: Tensor) -> Sequence[Tensor]:
-            """Turn `[patches, 1, heads, head_dim]` into `[1, heads, patches, head_dim]` for each image."""
-            return x.permute(1, 2, 0, 3).split(patch_counts, dim=2)
+def attend_within_images(qkv: Tensor, patch_counts: list[int]) -> Tensor:
+    """Map `[patches, 3, heads, head_dim]` to `[patches, heads * head_dim]`."""
+    outputs = []
+    for image in qkv.split(patch_counts):
+        query, key, value = image.permute(1, 2, 0, 3).split(1)
+        outputs.append(F.scaled_dot_product_attention(query, key, value)[0].transpose(0, 1))
+    return torch.cat(outputs).flatten(1)
 
-        images = zip(split_images(query), split_images(key), split_images(value), strict=True)
-        output = torch.cat([F.scaled_dot_product_attention(q, k, v)[0].transpose(0, 1) for q, k, v in images])
-        return project(self.wo, output.flatten(1))
+
+def can_take_slices(module: nn.Module) -> bool:
+    """Tell whether working on slices of the patches would save memory on the host, and no hook would see it."""
+    is_on_host = all(weight.is_cpu for weight in module.parameters())
+    return is_on_host and not torch.is_grad_enabled() and not any(map(is_hooked, module.modules()))
+
+
+def map_slices(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+    """Apply a function that treats each row by itself to a few rows at a time."""
+    num_rows = len(inputs[0])
+    result = None
+    for start in range(0, num_rows, PATCHES_AT_A_TIME):
+        rows = slice(start, start + PATCHES_AT_A_TIME)
+        part = function(*(tensor[rows] for tensor in inputs))
+        if result is None:
+            result = part.new_empty(num_rows, *part.shape[1:])
+        result[rows] = part
+    assert result is not None
+    return result
 
 
 class VisionEncoder(nn.Module):
@@ -223,9 +255,15 @@ class VisionTower(nn.Module):
     def __init__(self, sizes: VisionSizes) -> None:
         super().__init__()
         self.patch_size = sizes.patch_size
-        self.bytes_per_patch = 36 * sizes.qkv_hidden_size  # It bounds the activations at a block's peak, in bf16.
+        self.qkv_hidden_size = sizes.qkv_hidden_size
         self.patch_embed = PatchEmbedding(sizes)
         self.encoder = VisionEncoder(sizes)
+
+    @property
+    def bytes_per_patch(self) -> int:
+        """A bound on the activations at a block's peak."""
+        num_tensors = 9 if can_take_slices(self) else 18
+        return num_tensors * self.qkv_hidden_size * self.encoder.final_layernorm.weight.element_size()
 
     def forward(self, patches: Tensor, grids: Sequence[Grid]) -> Tensor:
         """Map `[patches, 3, size, size]` to `[tokens, MERGE_SIZE² * hidden]`."""

@@ -6,6 +6,7 @@ from helpers import DATA, assert_equal, assert_same_gradients, gradients, greedy
 from safetensors.torch import load_file
 
 from kimi_k3 import KimiK3Cache, KimiK3ForCausalLM
+from kimi_k3.network import vision
 
 EXPECTED = {
     name.removeprefix("vision."): x for name, x in load_file(DATA / "tiny.safetensors").items() if "vision." in name
@@ -94,3 +95,20 @@ def test_pixels_that_do_not_fit_are_refused(model, ids, changes, message):
     for call in logits, greedy:
         with pytest.raises(ValueError, match=message):
             call(model, ids, **IMAGES | changes)
+
+
+@torch.no_grad()
+def test_slices_of_the_patches_give_the_same_features_and_no_hook_sees_them(model, monkeypatch):
+    pixels = torch.randn(32, 3, 14, 14, generator=torch.Generator().manual_seed(0))
+    grids = torch.tensor([[1, 4, 6], [1, 2, 4]])
+    whole = model.get_image_features(pixels, grids)
+    monkeypatch.setattr(vision, "PATCHES_AT_A_TIME", 10)
+    sizes = []
+    forward = vision.VisionMLP.forward
+    monkeypatch.setattr(vision.VisionMLP, "forward", lambda mlp, x: sizes.append(len(x)) or forward(mlp, x))
+    assert_equal(model.get_image_features(pixels, grids), whole)
+    assert sizes[:4] == [10, 10, 10, 2]
+    sizes.clear()
+    with model.vision_tower.encoder.blocks[0].wo.register_forward_hook(lambda *_: None):
+        model.get_image_features(pixels, grids)
+    assert sizes[0] == 32
