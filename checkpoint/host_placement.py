@@ -4,8 +4,11 @@ This file measures the model and settles on a budget, which offload/budget.py th
 projection outside the routed experts, so each token reads all of it.
 """
 
+import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -24,20 +27,27 @@ from ..offload.budget import (
     format_bytes,
     min_budget,
     plan_memory,
+    total_bytes,
 )
+from ..offload.claims import LEDGER, Claim, MappedWeights
 from ..offload.disk_matrix import slot_size
 from ..offload.disk_slots import slot_size_for
-from ..offload.free_memory import free_memory
 from ..training.parallel import world_sizes
 from ..weights.headers import DTYPES, StoredTensor
 from .matching import VISION_PREFIXES, StoredTensors, TensorAssignment
 from .memory_request import MemoryRequest
 
-USABLE_SHARE = 0.95  # The rest of the free memory is a margin, since a system that has to page is many times slower.
 MOVABLE_CLASSES = (nn.Linear, PackedLinear, nn.Embedding)  # A quantizer's subclasses of these cannot stay on disk.
 # These projections are small, and other modules read their weights without calling them.
 ALWAYS_IN_MEMORY = ("kv_b_proj", "_res_proj")
 FILE_SPACING = 1 << 48  # This is more bytes than any file has.
+
+
+class HostWeight(NamedTuple):
+    """The bytes that a weight takes if it is in memory."""
+
+    nbytes: int
+    mapped_entry: StoredTensor | None  # It is None for a weight that is copied.
 
 
 def plan_host_memory(
@@ -62,18 +72,38 @@ def plan_host_memory(
     is_toy = working_bytes == 0
 
     is_distributed = request.distribution is not None
-    if is_distributed and torch.accelerator.is_available():
-        weight_bytes = 0  # transformers puts the rest of the model on the GPUs.
-    else:
-        weight_bytes = unmovable_bytes(model, assignment, {part.name for part in movable}, request)
+    unmovable = []
+    if not (is_distributed and torch.accelerator.is_available()):  # Otherwise transformers puts these on the GPUs.
+        unmovable = list(unmovable_weights(model, assignment, {part.name for part in movable}, request))
+    weight_bytes = sum(weight.nbytes for weight in unmovable)
     if is_distributed:
         weight_bytes = weight_bytes * ranks_in_budget // world_size
+        unmovable = [HostWeight(weight_bytes, None)]  # Each rank copies its own part.
     fixed_bytes = ranks_in_budget * working_bytes + weight_bytes
 
-    budget = choose_budget(movable, fixed_bytes, request.host_limit, AMPLE_CHUNK_TOKENS * activations.per_token)
-    plan = plan_memory(movable, fixed_bytes, budget, 0 if is_toy else activations.prompt_room(budget))
-    plan.spare_bytes //= ranks_in_budget
-    plan.is_distributed = is_distributed
+    weights = {part.name: HostWeight(part.nbytes, mapped_entry(model, assignment, part)) for part in movable}
+    prompt_bytes = AMPLE_CHUNK_TOKENS * activations.per_token
+    with LEDGER.lock:
+        room = LEDGER.room_for(fixed_bytes + total_bytes(movable))
+        shared_bytes = LEDGER.shared_bytes(mapped_weights(weights.values()))
+        shared_fixed = LEDGER.shared_bytes(mapped_weights(unmovable))
+        # Another model's weights are no reason to refuse this one: at worst, the system reads some of them again.
+        least = min_budget(movable, fixed_bytes, RING_SLOTS) + shared_bytes
+        available = max(room.unclaimed + shared_bytes + shared_fixed, min(least, room.usable))
+        budget = choose_budget(movable, fixed_bytes, available, request.host_limit, prompt_bytes)
+        plan = plan_memory(movable, fixed_bytes, budget, 0 if is_toy else activations.prompt_room(budget))
+
+        for part in plan.on_disk:
+            del weights[part.name]
+        claim = claim_for(plan, [*unmovable, *weights.values()], ranks_in_budget * prompt_bytes)
+        claim.limit = request.host_limit
+        claim.num_ranks = ranks_in_budget
+        if budget > available:  # The user's map has made the budget grow.
+            claim.min_spare = plan.spare_bytes
+        plan.spare_bytes //= ranks_in_budget
+        plan.is_distributed = is_distributed
+        LEDGER.add(plan, claim)
+    LEDGER.update(should_wait=True)
     return plan, None if is_toy else activations
 
 
@@ -153,38 +183,69 @@ def measure_experts(name: str, banks: Mapping[str, StoredTensors], num_experts: 
     return MovableWeights(name, WeightKind.EXPERTS, int(expert_bytes.sum()), slot_bytes, num_experts=num_experts)
 
 
-def unmovable_bytes(
+def unmovable_weights(
     model: PreTrainedModel, assignment: TensorAssignment, movable_names: set[str], request: MemoryRequest
-) -> int:
-    """Count the bytes of the host's weights that cannot stay on disk."""
-    total = 0
+) -> Iterator[HostWeight]:
+    """Yield the host's weights that cannot stay on disk."""
     for name, module in model.named_modules():
         if isinstance(module, PackedLinear) and name not in movable_names and request.is_on_host(name):
-            total += sum(entry.nbytes for entry in assignment.projections[module].values())
+            for stored in assignment.projections[module].values():
+                yield HostWeight(stored.nbytes, stored)
 
     for name, tensor in model.state_dict(keep_vars=True).items():
         entry = assignment.state_dict.get(name)
         module_name, _, _ = name.rpartition(".")
         if entry is None or module_name in movable_names or not request.is_on_host(name):
             continue
-        if name.startswith(VISION_PREFIXES) and DTYPES[entry.dtype] == tensor.dtype:
-            continue  # It is mapped, and not touched until an image needs it.
-        # A weight that a quantizer will round has a class of its own, and counts as one byte a value.
-        is_plain = type(tensor) in (torch.Tensor, nn.Parameter)
-        bytes_per_value = tensor.element_size() if is_plain else 1
-        total += math.prod(entry.shape) * bytes_per_value
-    return total
+        is_mapped = DTYPES[entry.dtype] == tensor.dtype
+        if name.startswith(VISION_PREFIXES) and is_mapped:
+            continue  # It is not touched until an image needs it.
+        if type(tensor) in (torch.Tensor, nn.Parameter):
+            yield HostWeight(math.prod(entry.shape) * tensor.element_size(), entry if is_mapped else None)
+        else:  # A weight that a quantizer will round has a class of its own, and counts as one byte a value.
+            yield HostWeight(math.prod(entry.shape), None)
+
+
+def mapped_entry(model: PreTrainedModel, assignment: TensorAssignment, part: MovableWeights) -> StoredTensor | None:
+    """Return the first stored tensor of weights that would be mapped, or None if they would be cast."""
+    module = model.get_submodule(part.name)
+    if isinstance(module, PackedExperts):
+        first_bank, *_ = assignment.experts[module].values()
+        return next(iter(first_bank.values()))
+    entry, *_ = stored_matrix(part.name, module, assignment)
+    return entry if isinstance(module, PackedLinear) or DTYPES[entry.dtype] == module.weight.dtype else None
+
+
+def mapped_weights(weights: Iterable[HostWeight]) -> MappedWeights:
+    """Pick out the weights that are mapped, and name them so that other paths to their files give the same names."""
+    stat = functools.cache(os.stat)
+    mapped = {}
+    for num_bytes, entry in weights:
+        if entry is not None and num_bytes:
+            file = stat(entry.path)
+            mapped[file.st_dev, file.st_ino, entry.start] = num_bytes
+    return mapped
 
 
 # The budget
 
 
-def choose_budget(movable: Sequence[MovableWeights], fixed_bytes: int, limit: int | None, prompt_bytes: int) -> int:
-    """Return the smaller of the free memory and the user's limit, or raise if the model cannot run in that.
+def claim_for(plan: MemoryPlan, in_memory: Sequence[HostWeight], prompt_bytes: int) -> Claim:
+    """Describe a plan to the other models of the process."""
+    mapped = mapped_weights(in_memory)
+    copied_bytes = sum(weight.nbytes for weight in in_memory if weight.mapped_entry is None)
+    working_bytes = plan.budget - plan.spare_bytes - sum(mapped.values()) - copied_bytes
+    cache_bytes = sum(part.slot_size * part.num_experts for part in plan.on_disk)
+    return Claim(mapped, copied_bytes, working_bytes, wanted_spare=cache_bytes + prompt_bytes)
+
+
+def choose_budget(
+    movable: Sequence[MovableWeights], fixed_bytes: int, available: int, limit: int | None, prompt_bytes: int
+) -> int:
+    """Return the smaller of the available memory and the user's limit, or raise if the model cannot run in that.
 
     `prompt_bytes` is the room for the activations of a long prompt.
     """
-    available = int(free_memory() * USABLE_SHARE)
     needed = min_budget(movable, fixed_bytes)
     has_cpu_entries = any(part.place == "cpu" for part in movable)
     if limit is not None and limit < needed:

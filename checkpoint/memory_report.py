@@ -127,6 +127,7 @@ def report_memory(
     model: PreTrainedModel, host_memory: HostMemory, gpu_memory: GpuMemory, measure_disk: bool
 ) -> MemoryReport:
     """Count a model's weights where they are now. With `measure_disk`, also read from the disk for up to a second."""
+    host_memory.update_budget()
     embedding = model.get_input_embeddings()
     modules = {name: module for name, module in model.named_modules() if not name.startswith(VISION_PREFIXES)}
     trunk = count_weights(

@@ -50,7 +50,9 @@ class KimiK3GenerationMixin(GenerationHooks):
 
     def prefix_store(self, budget: int | str | None = None) -> PrefixStore:
         """Make a store for `generate(..., prefixes=store)`, which then feeds only what earlier calls have not."""
-        return PrefixStore(self, self.base_model.runtime.host_memory, budget)
+        host_memory = self.base_model.runtime.host_memory
+        host_memory.update_budget()
+        return PrefixStore(self, host_memory, budget)
 
     def generate(
         self,
@@ -62,6 +64,7 @@ class KimiK3GenerationMixin(GenerationHooks):
         **kwargs: Any,
     ) -> Any:
         """Run transformers' method, which here also takes images and a `prefix_store`."""
+        self.base_model.runtime.host_memory.update_budget()
         call = GenerateCall(prefixes)
         input_ids = kwargs.get("input_ids") if inputs is None else inputs
         if prefixes is not None:

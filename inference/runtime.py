@@ -37,6 +37,7 @@ class Runtime:
 
     def set_devices(self, devices: Mapping[str, torch.device], gpu_limits: Mapping[int, int]) -> None:
         """Note where loading has put the model's parts, and what `max_memory` allows on each GPU."""
+        self.host_memory.finish_loading()
         self.gpu_memory = GpuMemory(gpu_limits)
         self.spans_devices = len(set(devices.values())) > 1
 
@@ -59,9 +60,10 @@ class Runtime:
             raise ValueError("This model is closed. Load it again with from_pretrained")
 
     def check_weights(self) -> None:
-        """Raise unless the weights can still be read."""
+        """Raise unless the weights can still be read. Each call starts with this, so it also updates the budget."""
         self.check_open()
         self.host_memory.check_files()
+        self.host_memory.update_budget()
 
     # Budgets
 

@@ -156,7 +156,8 @@ def kda_state_bytes(config: KimiK3TextConfig) -> int:
     """Return the bytes of one sequence's state in all the KDA layers, which is float32 and does not grow."""
     options = config.linear_attn_config or {}
     recurrent_values = options.get("head_dim", 0)  # Each channel is one row of its head's square matrix.
-    history_values = 3 * 3  # The convolutions of q, k and v each keep three inputs, at the released kernel size of 4.
+    # The convolutions of q, k and v each keep their last inputs.
+    history_values = 3 * (options.get("short_conv_kernel_size", 1) - 1)
     per_layer = kda_channels(config) * (recurrent_values + history_values) * FLOAT32_BYTES
     return config.layer_types.count(KDA) * per_layer
 

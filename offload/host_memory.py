@@ -13,6 +13,7 @@ import torch
 from ..internals.torch import is_being_traced
 from ..weights.mappings import Mappings
 from .budget import MIN_CHUNK_TOKENS, RUNTIME_BYTES, ActivationMemory, MemoryPlan, PassSize, format_bytes
+from .claims import LEDGER
 from .direct_reads import Reader
 from .disk_experts import ExpertCache
 from .free_memory import free_memory
@@ -22,6 +23,7 @@ class HasBudget(Protocol):
     """Something else that takes a part of the model's budget, such as a store of prefixes."""
 
     budget: int
+    nbytes: int
 
 
 @dataclass
@@ -37,7 +39,13 @@ class HostMemory:
     prefix_stores: weakref.WeakSet[HasBudget] = field(default_factory=weakref.WeakSet)
     vision_bytes: int = 0  # The mapped vision tower counts once an image has needed it.
 
+    def __post_init__(self) -> None:
+        if self.plan is not None:
+            LEDGER.claims[self.plan].user = weakref.ref(self)
+
     def __deepcopy__(self, memo: dict[int, object]) -> "HostMemory":
+        if self.plan is not None:
+            LEDGER.invalidate()  # The copy's float weights take some of what was spare.
         return self  # Copies of a model share its files and its cache.
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
@@ -48,6 +56,25 @@ class HostMemory:
         if not is_being_traced():
             self.mappings.check()
 
+    # Sharing the memory with other models
+
+    def finish_loading(self) -> None:
+        if self.plan is not None:
+            LEDGER.claims[self.plan].loading_thread = None
+
+    def update_budget(self) -> None:
+        """Take account of the models that have come or gone since the last call."""
+        if not is_being_traced():
+            LEDGER.update()
+
+    @property
+    def promised_bytes(self) -> int:
+        return self.vision_bytes + sum(store.budget for store in self.prefix_stores)
+
+    @property
+    def stored_bytes(self) -> int:
+        return sum(store.nbytes for store in self.prefix_stores)
+
     @property
     def cached_bytes(self) -> int:
         """The bytes that the cache of experts has taken."""
@@ -55,16 +82,32 @@ class HostMemory:
             return 0
         return sum(map(len, self.expert_cache.quotas.kept)) * self.expert_cache.slot_size
 
+    @property
+    def cache_capacity(self) -> int:
+        """The bytes that the cache of experts may take at present."""
+        return 0 if self.expert_cache is None else self.expert_cache.quotas.capacity * self.expert_cache.slot_size
+
+    def give_way(self, should_wait: bool) -> None:
+        assert self.plan is not None
+        self.shrink_cache(self.plan.spare_bytes - self.promised_bytes, should_wait)
+
     def prepare_for_copy(self) -> None:
         """Empty the cache of experts, since a copy of the model needs memory for its float weights."""
-        self.shrink_cache(0)
+        self.shrink_cache(0, should_wait=True)
 
-    def shrink_cache(self, num_bytes: int) -> None:
-        """Cut the cache of experts to at most this size until the next pass. It waits for another thread's pass."""
+    def shrink_cache(self, num_bytes: int, should_wait: bool) -> None:
+        """Cut the cache of experts to at most this size. That cannot be done during a pass on another thread."""
         cache = self.expert_cache
-        if cache is not None and num_bytes < cache.quotas.capacity * cache.slot_size:
-            with cache.ring.reader.lock:
-                cache.resize(min(num_bytes, cache.quotas.capacity * cache.slot_size))
+        if cache is None or self.cache_capacity <= num_bytes:
+            return
+        lock = cache.ring.reader.lock
+        if lock.acquire(blocking=should_wait):
+            try:
+                cache.resize(min(num_bytes, self.cache_capacity))
+            finally:
+                lock.release()
+
+    # Passes
 
     def reserve(self, size: PassSize) -> None:
         """Resize the cache of experts, so that it leaves room for a pass."""
@@ -92,7 +135,7 @@ class HostMemory:
     def room_beside(self, num_bytes: int) -> int:
         """Return the bytes that the budget has left beside the weights and this many bytes of activations."""
         assert self.plan is not None
-        spare = self.plan.spare_bytes - self.vision_bytes - sum(store.budget for store in self.prefix_stores)
+        spare = self.plan.spare_bytes - self.promised_bytes
         if self.activations is None:
             return spare
         return spare + self.activations.for_min_chunk() - num_bytes  # The plan has set that chunk's room aside.
@@ -119,8 +162,7 @@ class HostMemory:
         if wanted <= self.activations.min_head_bytes():
             return wanted
         granted = min(wanted, max(self.room_beside(hidden_bytes), self.activations.min_head_bytes()))
-        if self.expert_cache is not None:
-            self.expert_cache.resize(self.expert_cache.quotas.capacity * self.expert_cache.slot_size - granted)
+        self.shrink_cache(self.cache_capacity - granted, should_wait=True)
         return granted
 
     # What no budget can hold

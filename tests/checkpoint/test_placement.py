@@ -5,6 +5,7 @@ import functools
 import re
 import subprocess
 import sys
+import weakref
 
 import pytest
 import torch
@@ -26,10 +27,9 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from kimi_k3 import KimiK3ForCausalLM, KimiK3Model
-from kimi_k3.checkpoint import host_placement as planning
 from kimi_k3.checkpoint import loading
 from kimi_k3.cli.main import main
-from kimi_k3.offload import budget, disk_matrix
+from kimi_k3.offload import budget, claims, disk_matrix
 from kimi_k3.offload import disk_slots as slots
 from kimi_k3.offload.budget import parse_size
 from kimi_k3.weights import waves
@@ -83,6 +83,13 @@ def shuffle_into_shards(folder):
     write_index(folder / "model.safetensors.index.json", shards, 0)
 
 
+def set_spare_bytes(model, num_bytes):
+    """Without a claim, the figure stays as it is while other models come and go."""
+    plan = model.base_model.runtime.host_memory.plan
+    del claims.LEDGER.claims[plan]
+    plan.spare_bytes = num_bytes
+
+
 def skew_routing(model, seed, strength):
     generator = torch.Generator().manual_seed(seed)
     for name, bias in model.named_buffers():
@@ -124,7 +131,7 @@ def test_the_cache_does_not_change_a_bit(checkpoint, slots, dtype, monkeypatch):
     monkeypatch.setattr(waves, "WAVE_VALUES", 20 * 64)
     model, resident = load(checkpoint(), dtype, device_map=experts_on_disk(*MOE_LAYERS)), load(checkpoint(), dtype)
     placement, ids = model.base_model.runtime.host_memory, random_ids(2, 20)
-    placement.plan.spare_bytes = slots * placement.expert_cache.slot_size
+    set_spare_bytes(model, slots * placement.expert_cache.slot_size)
     mask = torch.ones_like(ids).triu(-1).index_fill(1, torch.tensor(3), 0)
     for _ in range(2):
         assert torch.equal(logits(model, ids, attention_mask=mask), logits(resident, ids, attention_mask=mask))
@@ -155,9 +162,10 @@ def test_what_fits_is_mapped(checkpoint, options):
 
 @pytest.mark.parametrize("limit", [None, {"cpu": "1000GB"}])
 def test_the_budget_is_never_more_than_the_free_memory(checkpoint, monkeypatch, limit):
-    monkeypatch.setattr(planning, "free_memory", lambda: 3_000_000)
+    monkeypatch.setattr(claims.LEDGER, "claims", weakref.WeakKeyDictionary())
+    monkeypatch.setattr(claims, "free_memory", lambda: 3_000_000)
     assert load(checkpoint(), max_memory=limit).memory_report().trunk.on_disk
-    monkeypatch.setattr(planning, "free_memory", lambda: 100_000)
+    monkeypatch.setattr(claims, "free_memory", lambda: 100_000)
     with pytest.raises(ValueError, match=r"machine or container has 95.0kB .* at least \d+KB"):
         load(checkpoint(), max_memory=limit)
     assert not load(checkpoint(), device_map="cpu").memory_report().experts.on_disk
@@ -207,7 +215,8 @@ def test_a_bad_request_is_named(checkpoint, options, words):
 @pytest.mark.parametrize("tokens", [1, 60])
 def test_only_chosen_experts_are_read_and_each_once(checkpoint, tokens):
     model = load(checkpoint(), device_map=experts_on_disk(*MOE_LAYERS))
-    model.base_model.runtime.host_memory.plan.spare_bytes, chosen = 0, []
+    set_spare_bytes(model, 0)
+    chosen = []
     for layer in model.base_model.layers[1:]:
         layer.block_sparse_moe.gate.register_forward_hook(lambda _, x, out: chosen.append(len(out[2].unique())))
     greedy(model, random_ids(1, tokens), 1)
@@ -231,7 +240,8 @@ def test_the_report_follows_a_run(checkpoint):
 
 def test_the_trunk_is_read_once_and_ahead(checkpoint):
     model = load(checkpoint(), device_map={"": "disk"} | {"model.embed_tokens": "cpu"})
-    model.base_model.runtime.host_memory.plan.spare_bytes, loads, original = 0, [], slots.Slot.load
+    set_spare_bytes(model, 0)
+    loads, original = [], slots.Slot.load
 
     def load_slot(slot, extents, reader):
         if not (found := original(slot, extents, reader)):
@@ -296,7 +306,14 @@ def status(key): return 1024 * int(re.search(key + r":\\s+(\\d+)", open("/proc/s
 before = status("VmRSS")
 model = KimiK3ForCausalLM.from_pretrained(sys.argv[1], max_memory={"cpu": int(sys.argv[2])})
 model.generate(torch.arange(600)[None] * 50, max_new_tokens=4)
-print(status("VmHWM") - before, model.memory_report(False).trunk.on_disk)
+peak = status("VmHWM") - before
+if sys.argv[3] == "True":
+    with torch.no_grad():
+        model(torch.arange(5000)[None], logits_to_keep=1)
+        peak = status("VmHWM") - before
+        logits = model(torch.arange(600)[None]).logits
+    peak = max(peak, status("VmHWM") - before - logits.nbytes)
+print(peak, model.memory_report(False).trunk.on_disk)
 """
 
 
@@ -308,6 +325,8 @@ def test_peak_memory_stays_within_the_budget(checkpoint, monkeypatch):
     least = min_budget(folder, dtype="auto")
     greedy(load(folder, "auto"), random_ids(1, 40), 2)  # compiling takes memory of its own, once
     for limit in least, least + 300_000_000:
-        done = subprocess.run([sys.executable, "-c", PEAK, folder, str(limit)], capture_output=True, check=True)
+        calls_directly = limit == least
+        command = [sys.executable, "-c", PEAK, folder, str(limit), str(calls_directly)]
+        done = subprocess.run(command, capture_output=True, check=True)
         peak, on_disk = map(int, done.stdout.split())
         assert peak < 1.1 * limit and on_disk
