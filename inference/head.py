@@ -63,7 +63,7 @@ def compute_loss(
         logits = head(hidden_states)
         return model.loss_function(logits, labels, logits.shape[-1], **options), logits
 
-    loss = chunked_loss(hidden_states, labels, head, model.loss_function, vocab_size, **options)
+    loss = chunked_loss(hidden_states, labels, head, model.loss_function, vocab_size, chunk_size, **options)
     if has_lazy_logits:
         return loss, lazy_logits(hidden_states, head, vocab_size)
     return loss, compute_logits(model, hidden_states)

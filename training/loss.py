@@ -38,12 +38,13 @@ def chunked_loss(
     head: nn.Module,
     loss_function: Callable[..., Tensor],
     vocab_size: int,
+    max_positions: int | None = None,
     **kwargs: Any,
 ) -> Tensor:
     """Return the loss of `hidden_states [batch, tokens, hidden]` for `labels [batch, tokens]`.
 
     `loss_function` is transformers' own, and `kwargs` are its options. Positions without a label never reach the head.
-    Each chunk's logits are dropped, and computed again in the backward pass.
+    Each chunk's logits are dropped, and computed again in the backward pass. A budget may set `max_positions`.
     """
     ignore_index = kwargs.get("ignore_index", IGNORE_INDEX)
     targets = kwargs.pop("shift_labels", None)
@@ -62,14 +63,14 @@ def chunked_loss(
     def loss_of_chunk(hidden_chunk: Tensor, target_chunk: Tensor) -> Tensor:
         return loss_function(head(hidden_chunk), None, vocab_size, shift_labels=target_chunk, **kwargs)
 
-    chunk_size = max(1, LOGITS_AT_A_TIME // vocab_size)
+    chunk_size = max_positions or max(1, LOGITS_AT_A_TIME // vocab_size)
     hidden_chunks = hidden_states.flatten(0, -2)[labelled_positions].split(chunk_size)
     target_chunks = targets[labelled_positions].split(chunk_size)
-    losses = [
-        checkpoint(loss_of_chunk, hidden_chunk, target_chunk, use_reentrant=False)
-        for hidden_chunk, target_chunk in zip(hidden_chunks, target_chunks, strict=True)
-    ]
-    return torch.stack(losses).sum()
+    # A list of small tensors would lie between the freed logits in the heap, which then could not be used again.
+    losses = hidden_states.new_empty(len(hidden_chunks), dtype=torch.float32)
+    for index, (hidden_chunk, target_chunk) in enumerate(zip(hidden_chunks, target_chunks, strict=True)):
+        losses[index] = checkpoint(loss_of_chunk, hidden_chunk, target_chunk, use_reentrant=False)
+    return losses.sum()
 
 
 def lazy_logits(hidden_states: Tensor, head: nn.Module, vocab_size: int) -> Tensor:

@@ -180,7 +180,9 @@ def test_the_head_and_its_adapter_take_a_few_positions_at_a_time(folder, monkeyp
     monkeypatch.setattr(kind, "forward", lambda head, x: sizes.append(x.shape[:-1].numel()) or forward(head, x))
     assert_equal(logits(tight, ids), wanted.logits)
     assert len(sizes) > 1 and sum(sizes) == 180
+    sizes.clear()
     assert_same_outputs(tight(ids, labels=ids), wanted)
+    assert max(sizes) < 90
 
 
 def test_only_what_the_machine_cannot_hold_is_refused(tight, roomy, monkeypatch):
