@@ -235,7 +235,7 @@ def claim_for(plan: MemoryPlan, in_memory: Sequence[HostWeight], prompt_bytes: i
     mapped = mapped_weights(in_memory)
     copied_bytes = sum(weight.nbytes for weight in in_memory if weight.mapped_entry is None)
     working_bytes = plan.budget - plan.spare_bytes - sum(mapped.values()) - copied_bytes
-    cache_bytes = sum(part.slot_size * part.num_experts for part in plan.on_disk)
+    cache_bytes = sum(part.slot_size * part.num_experts for part in plan.on_disk) + total_bytes(plan.crowded_out)
     return Claim(mapped, copied_bytes, working_bytes, wanted_spare=cache_bytes + prompt_bytes)
 
 

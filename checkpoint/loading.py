@@ -204,6 +204,9 @@ def open_on_disk(
         rings[kind] = SlotRing(reader, num_slots, slot_bytes)
     open_disk_experts(model, plan, rings[WeightKind.EXPERTS], files, weights)
     weights.disk_matrices = open_disk_matrices(model, assignment, plan, rings, files)
+    weights.host_memory.open_slab_cache(
+        [weights.disk_matrices[model.get_submodule(part.name)] for part in plan.crowded_out]
+    )
 
 
 def open_disk_experts(

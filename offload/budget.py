@@ -224,6 +224,12 @@ class MemoryPlan:
     kept_slabs: dict[str, int] = field(default_factory=dict)
     is_distributed: bool = False  # Several processes share the model.
 
+    @property
+    def crowded_out(self) -> list[MovableWeights]:
+        """The projections that are on disk for lack of memory, and not by the user's choice."""
+        matrices = [part for part in self.on_disk if not part.num_experts and part.kind != WeightKind.EMBEDDINGS]
+        return placed_on(matrices, None)
+
 
 def total_bytes(parts: Sequence[MovableWeights]) -> int:
     return sum(part.nbytes for part in parts)

@@ -48,7 +48,7 @@ class Claim:
     mapped: MappedWeights  # Models that map the same file share these pages.
     copied_bytes: int  # These weights are in the process's own memory, as they were cast or quantized.
     working_bytes: int  # These are for the kernels, the buffers and the smallest pass.
-    wanted_spare: int  # This much would hold every expert on disk and a long chunk of a prompt.
+    wanted_spare: int  # This much would hold the weights on disk and a long chunk of a prompt.
     min_spare: int = 0
     limit: int | None = None  # This is `max_memory["cpu"]`.
     num_ranks: int = 1

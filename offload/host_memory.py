@@ -16,7 +16,9 @@ from .budget import MIN_CHUNK_TOKENS, RUNTIME_BYTES, ActivationMemory, MemoryPla
 from .claims import LEDGER
 from .direct_reads import Reader
 from .disk_experts import ExpertCache
+from .disk_matrix import DiskMatrix
 from .free_memory import free_memory
+from .slab_cache import SlabCache
 
 
 class HasBudget(Protocol):
@@ -35,6 +37,8 @@ class HostMemory:
     activations: ActivationMemory | None = None  # It is None for a toy model, whose passes are not counted.
     reader: Reader | None = None  # It is None if all the weights are in memory.
     expert_cache: ExpertCache | None = None
+    slab_cache: SlabCache = field(default_factory=lambda: SlabCache([], kept_free=0))
+    applied_spare: int | None = None  # The caches were last fitted to so many spare bytes.
     streams_layers: bool = False  # Some decoder layer has weights on disk.
     prefix_stores: weakref.WeakSet[HasBudget] = field(default_factory=weakref.WeakSet)
     vision_bytes: int = 0  # The mapped vision tower counts once an image has needed it.
@@ -62,10 +66,20 @@ class HostMemory:
         if self.plan is not None:
             LEDGER.claims[self.plan].loading_thread = None
 
+    def open_slab_cache(self, matrices: Sequence[DiskMatrix]) -> None:
+        """Let these matrices on disk come into memory if the budget grows."""
+        assert self.plan is not None
+        prompt_room = 0 if self.activations is None else self.activations.prompt_room(free_memory())
+        self.slab_cache = SlabCache(matrices, kept_free=max(self.plan.spare_bytes, prompt_room))
+
     def update_budget(self) -> None:
         """Take account of the models that have come or gone since the last call."""
-        if not is_being_traced():
-            LEDGER.update()
+        if self.plan is None or is_being_traced():
+            return
+        LEDGER.update()
+        # The caches lag behind if this model was running when its share changed.
+        if self.reader is not None and self.applied_spare != self.plan.spare_bytes:
+            self.give_way(should_wait=False)
 
     @property
     def promised_bytes(self) -> int:
@@ -77,10 +91,11 @@ class HostMemory:
 
     @property
     def cached_bytes(self) -> int:
-        """The bytes that the cache of experts has taken."""
+        """The bytes that the caches of experts and of slabs have taken."""
         if self.expert_cache is None:
-            return 0
-        return sum(map(len, self.expert_cache.quotas.kept)) * self.expert_cache.slot_size
+            return self.slab_cache.nbytes
+        num_experts = sum(map(len, self.expert_cache.quotas.kept))
+        return self.slab_cache.nbytes + num_experts * self.expert_cache.slot_size
 
     @property
     def cache_capacity(self) -> int:
@@ -88,24 +103,30 @@ class HostMemory:
         return 0 if self.expert_cache is None else self.expert_cache.quotas.capacity * self.expert_cache.slot_size
 
     def give_way(self, should_wait: bool) -> None:
+        """Fit the caches to the plan's spare bytes. That cannot be done during a pass on another thread."""
         assert self.plan is not None
-        self.shrink_cache(self.plan.spare_bytes - self.promised_bytes, should_wait)
+        if self.reader is None or not self.reader.lock.acquire(blocking=should_wait):
+            return
+        try:
+            spare_bytes = self.plan.spare_bytes
+            self.slab_cache.resize(spare_bytes - self.promised_bytes)
+            self.shrink_cache(spare_bytes - self.promised_bytes - self.slab_cache.capacity)
+            self.applied_spare = spare_bytes
+        finally:
+            self.reader.lock.release()
 
     def prepare_for_copy(self) -> None:
-        """Empty the cache of experts, since a copy of the model needs memory for its float weights."""
-        self.shrink_cache(0, should_wait=True)
+        """Empty the caches until the next call, since a copy of the model needs memory for its float weights."""
+        if self.reader is not None:
+            with self.reader.lock:
+                self.applied_spare = None
+                self.slab_cache.resize(0)
+                self.shrink_cache(0)
 
-    def shrink_cache(self, num_bytes: int, should_wait: bool) -> None:
-        """Cut the cache of experts to at most this size. That cannot be done during a pass on another thread."""
-        cache = self.expert_cache
-        if cache is None or self.cache_capacity <= num_bytes:
-            return
-        lock = cache.ring.reader.lock
-        if lock.acquire(blocking=should_wait):
-            try:
-                cache.resize(min(num_bytes, self.cache_capacity))
-            finally:
-                lock.release()
+    def shrink_cache(self, num_bytes: int) -> None:
+        """Cut the cache of experts to at most this size, until the next pass."""
+        if self.expert_cache is not None:
+            self.expert_cache.resize(min(num_bytes, self.cache_capacity))
 
     # Passes
 
@@ -135,7 +156,7 @@ class HostMemory:
     def room_beside(self, num_bytes: int) -> int:
         """Return the bytes that the budget has left beside the weights and this many bytes of activations."""
         assert self.plan is not None
-        spare = self.plan.spare_bytes - self.promised_bytes
+        spare = self.plan.spare_bytes - self.promised_bytes - self.slab_cache.capacity
         if self.activations is None:
             return spare
         return spare + self.activations.for_min_chunk() - num_bytes  # The plan has set that chunk's room aside.
@@ -162,7 +183,7 @@ class HostMemory:
         if wanted <= self.activations.min_head_bytes():
             return wanted
         granted = min(wanted, max(self.room_beside(hidden_bytes), self.activations.min_head_bytes()))
-        self.shrink_cache(self.cache_capacity - granted, should_wait=True)
+        self.shrink_cache(self.cache_capacity - granted)
         return granted
 
     # What no budget can hold

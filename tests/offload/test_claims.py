@@ -124,6 +124,27 @@ def test_a_second_model_runs_even_if_the_first_ones_trunk_fills_the_memory(folde
     assert torch.equal(logits(first, IDS), logits(second, IDS))
 
 
+def test_a_model_that_was_crowded_out_takes_the_memory_later(folder, other_folder, sizes, machine):
+    machine.size = sizes.trunk.total * 5 // 4
+    model = load(folder, "auto")
+    wanted = logits(model, IDS)
+    successor = load(other_folder, "auto")
+    assert report(successor).trunk.on_disk > sizes.trunk.total // 2
+    del model
+    machine.size *= 4  # A tiny matrix's slot is mostly padding.
+    reads = []
+    for _ in range(2):
+        assert torch.equal(logits(successor, IDS), wanted)
+        reads.append(report(successor).bytes_read)
+    assert not report(successor).trunk.on_disk and reads[1] - reads[0] <= IDS.numel() * 8192  # Those are embeddings.
+
+    machine.size = sizes.trunk.total * 5 // 4
+    third = load(folder, "auto")
+    assert report(successor).trunk.on_disk > sizes.trunk.total // 2
+    assert report(successor).budget + report(third).budget == pytest.approx(machine.usable, abs=1000)
+    assert torch.equal(logits(successor, IDS), wanted)
+
+
 def test_limits_that_fit_together_are_given_in_full(folder, other_folder, machine):
     limits = [int(machine.usable * share) for share in (0.6, 0.39)]
     models = [load(each, "auto", max_memory={"cpu": x}) for each, x in zip((folder, other_folder), limits, strict=True)]
