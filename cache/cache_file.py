@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -12,6 +11,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from ..configuration_kimi_k3 import KDA
+from ..files.staging import staged_file
 from ..internals import peft
 from .expert_hashes import hash_experts
 from .fingerprint import hash_tensor, identify
@@ -53,10 +53,8 @@ def write_snapshot(snapshot: Snapshot, path: str | os.PathLike[str], model: PreT
         "experts": hash_experts(peft.unwrap_model(model).base_model),
     }
 
-    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-        temporary_path = Path(scratch, path.name)
-        save_file(tensors, temporary_path, metadata)
-        os.replace(temporary_path, path)
+    with staged_file(path) as scratch_path:
+        save_file(tensors, scratch_path, metadata)
 
 
 def read_snapshot(path: str | os.PathLike[str], model: PreTrainedModel) -> Snapshot:

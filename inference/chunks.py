@@ -130,10 +130,16 @@ def can_cut(model: PreTrainedModel, *modules: nn.Module) -> bool:
     """
     if torch.is_grad_enabled() or any(is_hooked(part) for module in modules for part in module.modules()):
         return False
+    return not is_sharded(model)
+
+
+def is_sharded(model: PreTrainedModel) -> bool:
     if not (dist.is_available() and dist.is_initialized()):
+        return False
+    plan = model.runtime.host_memory.plan
+    if plan is not None and plan.is_distributed:
         return True
-    is_sharded = is_deepspeed_zero3_enabled() or any(map(is_fsdp_managed_module, model.modules()))
-    return not (is_sharded or model.runtime.host_memory.plan.is_distributed)
+    return is_deepspeed_zero3_enabled() or any(map(is_fsdp_managed_module, model.modules()))
 
 
 def cut_span(span: slice, max_size: int) -> list[slice]:

@@ -22,6 +22,7 @@ from ..internals.transformers import (
     dropped_mask_length,
     set_outlives_generate,
 )
+from .chunks import is_sharded
 from .prompt_images import PromptImages
 
 MAX_RESERVED_TOKENS = 4096  # A cache that is not static reserves room for a reply up to this length.
@@ -104,6 +105,9 @@ class KimiK3GenerationMixin(GenerationHooks):
         kind = config.cache_implementation
         if kind not in (None, "dynamic", "static"):
             raise ValueError(f"cache_implementation={kind!r} is not available: Kimi-K3 uses its own KimiK3Cache")
+        mask = model_kwargs.get("attention_mask")
+        if mask is not None and not mask[..., -1:].all():
+            raise ValueError('A prompt ends in padding, and would be continued from there. Use padding_side="left"')
         call = current_call()
         given = [model_kwargs.pop(key, None) for key in CACHE_KEYS]
         cache = next((cache for cache in given if cache is not None), None)
@@ -193,6 +197,8 @@ class KimiK3GenerationMixin(GenerationHooks):
             chunk_size = config.prefill_chunk_size
         elif wants_prompt_outputs(config):
             chunk_size = len(unseen)  # The call cuts itself if it must, and puts its outputs together.
+        elif is_sharded(self.base_model):
+            chunk_size = len(unseen)  # The ranks would not agree on the number of chunks, and wait for ever.
         else:
             num_cached = model_kwargs[CACHE_KEY].get_seq_length()
             runtime = self.base_model.runtime

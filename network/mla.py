@@ -179,7 +179,7 @@ class LatentAttention(OpsModule):
         """Use the cheaper form for each span. Neighbours that absorb `kv_b_proj` share one reading of it."""
         results = []
         start = 0
-        for absorbs, neighbours in itertools.groupby(spans, self.should_absorb):
+        for absorbs, neighbours in itertools.groupby(spans, key=self.should_absorb):
             run = list(neighbours)
             for batch in [run] if absorbs else [[span] for span in run]:
                 end = start + sum(span.num_queries for span in batch)

@@ -186,3 +186,9 @@ def test_a_cache_that_holds_beams_is_refused_until_it_is_reset(model):
 def test_a_packed_prompt_is_refused(model):
     with pytest.raises(ValueError, match="packed"):
         greedy(model, random_ids(1, 6), position_ids=torch.tensor([[0, 1, 2, 0, 1, 2]]))
+
+
+@pytest.mark.parametrize("use_cache", [True, False])
+def test_a_prompt_that_ends_in_padding_is_refused(model, use_cache):
+    with pytest.raises(ValueError, match="padding_side"):
+        greedy(model, random_ids(2, 3), attention_mask=torch.tensor([[1, 1, 1], [1, 1, 0]]), use_cache=use_cache)
