@@ -125,7 +125,7 @@ class KimiK3Model(KimiK3PreTrainedModel):
             if self.runtime.spans_devices:
                 hidden_states = hidden_states.to(layer.device)
                 residual_blocks = [block.to(layer.device) for block in residual_blocks]
-                layer_context = context.to(layer.device, self.ops.is_gpu(layer.device))
+                layer_context = context.to(layer.device)
 
             layer_input = hidden_states
             hidden_states, attention_weights, router_logits = layer(
@@ -215,16 +215,19 @@ class KimiK3ForCausalLM(KimiK3GenerationMixin, KimiK3PreTrainedModel):
             )
             kept_positions = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
             hidden_states = outputs.last_hidden_state[:, kept_positions]
+            # The head may be on the last of several devices, and Trainer expects the results where the input was.
+            assert ids_or_embeds is not None
+            device = ids_or_embeds.device
             loss = None
             if labels is None:
-                logits = compute_logits(self, hidden_states)
+                logits = compute_logits(self, hidden_states).to(device)
             else:
                 if pixel_values is not None:
                     placeholder_id = self.base_model.vision_modules.config.media_placeholder_token_id
                     labels = without_placeholders(labels, placeholder_id)
                     if kwargs.get("shift_labels") is not None:
                         kwargs["shift_labels"] = without_placeholders(kwargs["shift_labels"], placeholder_id)
-                loss, logits = compute_loss(self, hidden_states, labels, kwargs)
+                loss, logits = compute_loss(self, hidden_states, labels, device, kwargs)
         other_outputs = {name: value for name, value in outputs.items() if name != "last_hidden_state"}
         return MoeCausalLMOutputWithPast(loss=loss, logits=logits, **other_outputs)
 

@@ -165,14 +165,18 @@ class KimiK3Cache(Cache):
             if not cache.rows or cache.row_shapes() != self.row_shapes():
                 raise ValueError("Only caches that hold tokens, and come from the same model, can be joined")
         length = max(cache.get_seq_length() for cache in caches)
+        # A restored cache lies on the host until its first pass, so the result goes where the others are.
+        placed = next((cache for cache in caches if not cache.needs_devices), self)
+        devices = [layer.tensors()[0].device for layer in placed.layers]
 
         joined = self.select([0])  # It has this cache's settings, and all its tensors are replaced below.
+        joined.needs_devices = placed.needs_devices
         for layer_idx, kda_layer in joined.kda_layers().items():
-            states = [cache.layers[layer_idx].state for cache in caches]
+            states = [[part.to(devices[layer_idx]) for part in cache.layers[layer_idx].state] for cache in caches]
             kda_layer.state = KDAState(*(torch.cat(tensors) for tensors in zip(*states, strict=True)))
             kda_layer.length = length
         for layer_idx, mla_layer in joined.mla_layers().items():
-            latents = [cache.layers[layer_idx].keys for cache in caches]
+            latents = [cache.layers[layer_idx].keys.to(devices[layer_idx]) for cache in caches]
             padded_latents = [F.pad(own, (0, 0, length - own.shape[2], 0)) for own in latents]
             mla_layer.set_buffer(torch.cat(padded_latents), length)
 

@@ -54,9 +54,9 @@ class MemoryRequest:
 
         if kwargs.get("device_map") in AUTOMATIC_MAPS:
             # transformers would see neither the packed experts nor the container's limit. So it gets a single
-            # device, and `choose_devices` spreads the model later.
-            accelerator = torch.accelerator.current_accelerator(check_available=True)
-            kwargs["device_map"] = {"": 0 if self.spreads_over_gpus else accelerator or "cpu"}
+            # device, and `choose_devices` spreads the model later. Other accelerators, such as a Mac's, have no
+            # kernels for packed experts, and would be far slower than the CPU.
+            kwargs["device_map"] = {"": 0 if self.spreads_over_gpus else "cpu"}
         elif kwargs.get("device_map") == "disk":
             kwargs["device_map"] = {"": "disk"}
         return kwargs

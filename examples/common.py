@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -41,6 +42,11 @@ def load_data(args: argparse.Namespace) -> tuple[PreTrainedTokenizerBase, Chats]
     return tokenizer, chats
 
 
+def choose_device_map() -> str | None:
+    """Spread the model over the GPUs and the host, unless torchrun has started a process for each GPU."""
+    return None if "LOCAL_RANK" in os.environ else "auto"
+
+
 def last_whole_checkpoint(out: Path) -> str | None:
     """Find the checkpoint to resume from. Trainer writes its state last, so one that was cut short has none."""
     folders = {}
@@ -62,6 +68,8 @@ def train(model: nn.Module, tokenizer: PreTrainedTokenizerBase, chats: Chats, ar
         save_steps=50,
         save_total_limit=2,
     )
+    # A model that fits the first of several GPUs would be wrapped in DataParallel, which cannot copy packed experts.
+    training_args._n_gpu = min(1, training_args.n_gpu)  # noqa: SLF001
     trainer = Trainer(model, training_args, data_collator=DataCollatorForSeq2Seq(tokenizer), train_dataset=chats)
     trainer.train(resume_from_checkpoint=last_whole_checkpoint(args.out))
     trainer.save_model()

@@ -4,7 +4,7 @@ python examples/qlora.py MODEL chats.jsonl OUT
 """
 
 import torch
-from common import load_data, parse_arguments, train
+from common import choose_device_map, load_data, parse_arguments, train
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
@@ -12,7 +12,9 @@ args = parse_arguments(__doc__)
 tokenizer, chats = load_data(args)
 
 four_bits = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.bfloat16)
-model = AutoModelForCausalLM.from_pretrained(args.model, trust_remote_code=True, quantization_config=four_bits)
+model = AutoModelForCausalLM.from_pretrained(
+    args.model, trust_remote_code=True, device_map=choose_device_map(), quantization_config=four_bits
+)
 lora_config = LoraConfig(r=16, lora_alpha=32, target_modules=args.targets, task_type="CAUSAL_LM")
 model = get_peft_model(model, lora_config)
 train(model, tokenizer, chats, args)

@@ -52,21 +52,22 @@ def compute_logits(model: PreTrainedModel, hidden_states: Tensor) -> Tensor:
 
 
 def compute_loss(
-    model: PreTrainedModel, hidden_states: Tensor, labels: Tensor, options: dict[str, Any]
+    model: PreTrainedModel, hidden_states: Tensor, labels: Tensor, device: torch.device, options: dict[str, Any]
 ) -> tuple[Tensor, Tensor]:
-    """Return the loss and the logits. `options` are those of transformers' loss function."""
+    """Return the loss and the logits on a device. `options` are those of transformers' loss function."""
     head = model.get_output_embeddings()
     vocab_size = model.config.get_text_config().vocab_size
     has_lazy_logits = should_chunk_loss(hidden_states, head, vocab_size)
     chunk_size = positions_at_a_time(model, hidden_states, for_loss=True)
     if chunk_size is None and not has_lazy_logits:
         logits = head(hidden_states)
-        return model.loss_function(logits, labels, logits.shape[-1], **options), logits
+        loss = model.loss_function(logits, labels, logits.shape[-1], **options)
+        return loss.to(device), logits.to(device)
 
-    loss = chunked_loss(hidden_states, labels, head, model.loss_function, vocab_size, chunk_size, **options)
+    loss = chunked_loss(hidden_states, labels, head, model.loss_function, vocab_size, chunk_size, **options).to(device)
     if has_lazy_logits:
-        return loss, lazy_logits(hidden_states, head, vocab_size)
-    return loss, compute_logits(model, hidden_states)
+        return loss, lazy_logits(hidden_states, head, vocab_size, device)
+    return loss, compute_logits(model, hidden_states).to(device)
 
 
 def positions_at_a_time(model: PreTrainedModel, hidden_states: Tensor, for_loss: bool) -> int | None:

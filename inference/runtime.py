@@ -127,7 +127,7 @@ def packed_experts_by_gpu(model: PreTrainedModel) -> dict[torch.device, list[Pac
     """Find the packed experts of the layers that run on a GPU now."""
     found: dict[torch.device, list[PackedExperts]] = {}
     for layer in model.layers:
-        if layer.ops.is_gpu(layer.device):
+        if layer.device.type == "cuda":
             for module in layer.modules():
                 if isinstance(module, PackedExperts) and module.banks:
                     found.setdefault(layer.device, []).append(module)

@@ -64,9 +64,9 @@ class Sequences:
         key_mask = attention_mask.to(hidden_states.device, torch.bool)
         return cls(token_mask=key_mask[:, -1:], key_mask=key_mask, position=position)
 
-    def to(self, device: torch.device, is_gpu: bool) -> "Sequences":
+    def to(self, device: torch.device) -> "Sequences":
         """Move to a layer's device. On the CPU, a static step becomes an ordinary one."""
-        position = self.position if is_gpu else None
+        position = self.position if device.type == "cuda" else None
         tensors = self.token_mask, self.starts, self.key_mask, self.first_keys, position
         return Sequences(*(None if tensor is None else tensor.to(device) for tensor in tensors))
 
@@ -101,9 +101,9 @@ class PassContext:
     sequences: Sequences
     cache: KimiK3Cache | CacheGroup | None
 
-    def to(self, device: torch.device, is_gpu: bool) -> "PassContext":
+    def to(self, device: torch.device) -> "PassContext":
         """Move to a layer's device. The cache's layers are each on their own device already."""
-        return PassContext(self.sequences.to(device, is_gpu), self.cache)
+        return PassContext(self.sequences.to(device), self.cache)
 
 
 def find_starts(

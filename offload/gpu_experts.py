@@ -125,9 +125,8 @@ class GpuExperts:
         slot_of_expert[list(slots)] = torch.tensor(list(slots.values()), device="cpu")
         slot_of_choice = slot_of_expert[expert_ids]
         places = (slot_of_choice >= 0).nonzero().flatten()
-        indices = torch.stack([places, slot_of_choice[places]])
-        if self.link.device.type == "cuda":  # From pageable memory, a copy could wait for all that the GPU has queued.
-            indices = indices.pin_memory()
+        # From pageable memory, a copy could wait for all that the GPU has queued.
+        indices = torch.stack([places, slot_of_choice[places]]).pin_memory()
         span, ids = indices.to(self.link.device, non_blocking=True)
         return Wave(span, ids, banks)
 

@@ -23,7 +23,7 @@ class PassingGroup(NamedTuple):
     """Slots for experts that are copied for one pass alone."""
 
     slots: Slots
-    released: torch.Event  # It is recorded once the GPU has finished with them.
+    released: torch.cuda.Event  # It is recorded once the GPU has finished with them.
 
 
 class GpuLink:
@@ -44,7 +44,7 @@ class GpuLink:
     def open_passing_slots(self) -> None:
         while len(self.passing) < 2:
             slots = Slots(self.layout, PASSING_SLOTS, self.device)
-            self.passing.append(PassingGroup(slots, self.uploader.runtime.Event()))
+            self.passing.append(PassingGroup(slots, torch.cuda.Event()))
 
     def measure(self, experts: Iterable[ExpertMatrices], dtype: torch.dtype) -> None:
         """Set `timings` from a few experts. Medians hide the first round, which compiles the CPU's kernel."""
@@ -64,7 +64,7 @@ class GpuLink:
             self.uploader.send(matrices, self.passing[0].slots, 0)
             staged = time.perf_counter()
             self.uploader.finish_copies()
-            self.uploader.runtime.synchronize(self.device)
+            torch.cuda.synchronize(self.device)
             staging.append(staged - start)
             transfer.append(time.perf_counter() - staged)
 

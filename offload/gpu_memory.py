@@ -8,7 +8,6 @@ import torch
 from ..configuration_kimi_k3 import KimiK3TextConfig
 from ..ops.dispatch import Ops
 from .budget import AMPLE_CHUNK_TOKENS, MIN_CHUNK_TOKENS, ActivationMemory, PassSize, format_bytes
-from .free_memory import free_memory
 from .gpu_experts import GPU_WAVE_VALUES, ExpertLayer, GpuExperts
 from .gpu_link import PASSING_SLOTS, GpuLink
 from .gpu_policy import share_slots
@@ -23,8 +22,6 @@ UNLIMITED = 1 << 62
 
 def free_gpu_memory(device: torch.device) -> int:
     """Return the bytes that we may still take on a GPU."""
-    if device.type != "cuda":  # This is Triton's interpreter.
-        return free_memory() // 2
     free, _ = torch.cuda.mem_get_info(device)
     idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return int((free + idle) * USABLE_SHARE)
@@ -129,8 +126,8 @@ class GpuMemory:
         self.is_open = True
 
     def budget_on(self, device: torch.device) -> int:
-        allocated = torch.cuda.memory_allocated(device) if device.type == "cuda" else 0
-        return min(free_gpu_memory(device), self.limits.get(device.index or 0, UNLIMITED) - allocated)
+        allocated = torch.cuda.memory_allocated(device)
+        return min(free_gpu_memory(device), self.limits.get(device.index, UNLIMITED) - allocated)
 
     def reserve(self, size: PassSize, drop_references: Callable[[], None]) -> None:
         """Make each pool leave room for a pass."""

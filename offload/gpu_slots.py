@@ -71,26 +71,21 @@ class Slots:
 
 
 class Uploader:
-    """Copies experts to a GPU through pinned buffers, on a stream of its own so that the GPU computes meanwhile.
-
-    Under Triton's interpreter the device is the CPU, whose streams and events do nothing.
-    """
+    """Copies experts to a GPU through pinned buffers, on a stream of its own so that the GPU computes meanwhile."""
 
     def __init__(self, layout: SlotLayout, device: torch.device) -> None:
-        is_cuda = device.type == "cuda"
         self.layout = layout
         self.device = device
-        self.runtime = torch.get_device_module(device)  # This is `torch.cuda` or `torch.cpu`.
-        self.stream = self.runtime.Stream(device) if is_cuda else self.runtime.Stream()
-        self.pinned = Slots(layout, PINNED_BUFFERS, torch.device("cpu"), is_pinned=is_cuda)
+        self.stream = torch.cuda.Stream(device)
+        self.pinned = Slots(layout, PINNED_BUFFERS, torch.device("cpu"), is_pinned=True)
         # Each pinned buffer's event is recorded after the copy out of it.
-        self.buffer_freed = [self.runtime.Event() for _ in range(PINNED_BUFFERS)]
+        self.buffer_freed = [torch.cuda.Event() for _ in range(PINNED_BUFFERS)]
         self.buffer_order = itertools.cycle(range(PINNED_BUFFERS))
 
     @property
-    def compute_stream(self) -> torch.Stream:
+    def compute_stream(self) -> torch.cuda.Stream:
         """The stream that the model computes on."""
-        return self.runtime.current_stream(self.device)
+        return torch.cuda.current_stream(self.device)
 
     def send(self, matrices: Mapping[str, PackedMatrix], slots: Slots, slot: int) -> None:
         """Start to copy some of an expert's matrices into a slot.
@@ -105,7 +100,7 @@ class Uploader:
             pinned_matrix = self.pinned.banks[name].matrix(buffer)
             pinned_matrix.codes.copy_(matrix.codes)
             pinned_matrix.scales.copy_(matrix.scales)
-        with self.runtime.stream(self.stream):
+        with torch.cuda.stream(self.stream):
             slots.memory[slot, byte_range].copy_(self.pinned.memory[buffer, byte_range], non_blocking=True)
         self.buffer_freed[buffer].record(self.stream)
 

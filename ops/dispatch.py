@@ -37,8 +37,6 @@ def choose_ops(backend: str) -> "Ops":
         gpu = TritonBackend()
     elif backend == "triton":
         gpu = required_triton_backend()
-        if gpu.device_type == "cpu":
-            return Ops(gpu=gpu)
     try:
         cpu_kernels()
     except Exception as error:  # A missing or changed Numba may raise anything.
@@ -80,13 +78,9 @@ class Ops:
 
     def backend_name(self, device: torch.device) -> str:
         """Name the back end that runs on a device."""
-        if self.is_gpu(device):
+        if device.type == "cuda":
             return "torch" if self.gpu is None else "triton"
         return "torch" if self.cpu is None else "cpu"
-
-    def is_gpu(self, device: torch.device) -> bool:
-        """Tell whether a device is a GPU, or stands in for one under Triton's interpreter."""
-        return device.type == "cuda" or (self.gpu is not None and device.type == self.gpu.device_type)
 
     def has_cpu_kernels_for(self, *operands: object) -> bool:
         return self.cpu is not None and self.cpu.accepts(operands)

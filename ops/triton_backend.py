@@ -26,11 +26,10 @@ class TritonBackend:
     """The `Backend` for plain float32 and bf16 tensors on a GPU. Triton is imported at its first use there."""
 
     is_strict: bool = False  # A kernel that fails its self-test is an error, and not a warning.
-    device_type: str = "cuda"  # Under Triton's interpreter, the kernels take CPU tensors.
 
     def accepts(self, x: Tensor) -> bool:
         """Tell whether a tensor's device and dtype are those of the kernels."""
-        return x.device.type == self.device_type and x.dtype in KERNEL_DTYPES
+        return x.is_cuda and x.dtype in KERNEL_DTYPES
 
     def kernel_for(self, op: Op, operands: Sequence[Any]) -> Op | None:
         x = operands[0]
@@ -120,12 +119,9 @@ def is_installed(library: str) -> bool:
 def required_triton_backend() -> TritonBackend:
     """Return the back end for `backend="triton"`, or raise if it cannot run on this machine."""
     try:
-        from ..kernels.triton_launch import IS_INTERPRETED
         from .triton_table import KERNELS  # noqa: F401
     except ImportError as error:
         raise ValueError(f'backend="triton" cannot run: {error}') from error
-    if IS_INTERPRETED:
-        return TritonBackend(is_strict=True, device_type="cpu")
     if not torch.cuda.is_available() or torch.version.hip or torch.cuda.get_device_capability() < (8, 0):
         raise ValueError('backend="triton" cannot run: it needs an NVIDIA GPU of sm_80 or later')
     return TritonBackend(is_strict=True)

@@ -25,6 +25,8 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # threads that spin for a core would ma
 
 def pytest_ignore_collect(collection_path, config):
     """So that `-m gpu` needs none of the libraries that the other tests import."""
+    if collection_path == ROOT / "tests" / "gpu" and not torch.cuda.is_available():
+        return True  # test_gpu_simulated.py runs these in a process of their own.
     is_other = collection_path.name.startswith("test_") and not collection_path.name.startswith(
         ("test_gpu", "test_triton")
     )

@@ -16,7 +16,6 @@ import kimi_k3
 
 DATA = Path(__file__).parent / "data"
 ROOT = Path(__file__).resolve().parents[1]
-CARD = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")  # or Triton's interpreter
 TINY_PRESETS = ["tiny", "tiny-float", "tiny-packed", "tiny-linear"]
 
 

@@ -11,6 +11,7 @@ from serving import running
 from kimi_k3.cli.main import main
 
 PAGES = sorted(path for path in (ROOT / "README.md", *ROOT.glob("docs/*.md")) if "```python" in path.read_text())
+PAGES.remove(ROOT / "docs" / "gpu.md")  # tests/gpu runs its samples.
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

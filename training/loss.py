@@ -73,8 +73,8 @@ def chunked_loss(
     return losses.sum()
 
 
-def lazy_logits(hidden_states: Tensor, head: nn.Module, vocab_size: int) -> Tensor:
-    """Return float32 logits `[batch, tokens, vocab_size]` that are computed only if something uses them."""
+def lazy_logits(hidden_states: Tensor, head: nn.Module, vocab_size: int, device: torch.device) -> Tensor:
+    """Return float32 logits `[batch, tokens, vocab_size]` on a device. They are computed only if they are used."""
     # The head then runs in the modes of this call, and not in those of whatever uses the logits.
     device_type = hidden_states.device.type
     autocast = torch.autocast(
@@ -103,9 +103,9 @@ def lazy_logits(hidden_states: Tensor, head: nn.Module, vocab_size: int) -> Tens
                 "has changed since this call. Use them, or keep logits.detach(), before the backward pass"
             )
         with autocast, torch.set_grad_enabled(is_grad_enabled):
-            return head(inputs).float()
+            return head(inputs).to(device, torch.float32)
 
-    logits = DeferredHead.apply(hidden_states, apply_head, vocab_size)
+    logits = DeferredHead.apply(hidden_states, apply_head, vocab_size, device)
     logits.compute = functools.cache(functools.partial(apply_head, hidden_states))
     return logits
 
@@ -160,14 +160,16 @@ class DeferredHead(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, hidden_states: Tensor, apply_head: Callable[[Tensor], Tensor], vocab_size: int) -> Tensor:
+    def forward(
+        ctx: Any, hidden_states: Tensor, apply_head: Callable[[Tensor], Tensor], vocab_size: int, device: torch.device
+    ) -> Tensor:
         ctx.hidden_states = hidden_states.detach()
         ctx.apply_head = apply_head
         shape = (*hidden_states.shape[:-1], vocab_size)
-        return make_wrapper_subclass(LazyLogits, shape, dtype=torch.float32, device=hidden_states.device)
+        return make_wrapper_subclass(LazyLogits, shape, dtype=torch.float32, device=device)
 
     @staticmethod
     def backward(ctx: Any, grad_logits: Tensor) -> tuple[Tensor | None, ...]:
         hidden_states = ctx.hidden_states.detach().requires_grad_()
         ctx.apply_head(hidden_states).backward(grad_logits)  # This also gives the head's weights their gradients.
-        return hidden_states.grad, None, None
+        return hidden_states.grad, None, None, None

@@ -330,3 +330,10 @@ def test_peak_memory_stays_within_the_budget(checkpoint, monkeypatch):
         done = subprocess.run(command, capture_output=True, check=True)
         peak, on_disk = map(int, done.stdout.split())
         assert peak < 1.1 * limit and on_disk
+
+
+def test_auto_takes_the_cpu_on_a_mac(checkpoint, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("mps"))
+    model = load(checkpoint(), device_map="auto")
+    assert (model.device.type, model.backend) == ("cpu", "cpu")

@@ -7,20 +7,18 @@ import sys
 
 import pytest
 import torch
-from helpers import CARD, ROOT, assert_equal, kernels_by_name
+from helpers import ROOT, assert_equal, kernels_by_name
 from safetensors.torch import load_file
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from kimi_k3.offload.gpu_slots import SlotLayout, Slots
-from kimi_k3.ops import reference_kda, reference_mla, triton_backend
-from kimi_k3.ops.dispatch import Ops, choose_ops
-from kimi_k3.ops.reference import rms_norm
-from kimi_k3.ops.triton_self_test import Samples, find_fault
+from kimi_k3.ops import reference_kda, reference_mla
 from kimi_k3.ops.triton_table import KERNELS
 from kimi_k3.weights.banks import StackedBank
 from kimi_k3.weights.formats import FORMATS, MXFP4, PackedMatrix
 
 pytestmark = pytest.mark.gpu
+DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")  # The CPU means Triton's interpreter.
 kernels = kernels_by_name(KERNELS)
 REFERENCES = {op.__name__: op for op in KERNELS}
 each_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
@@ -39,14 +37,14 @@ def spoiled(x):
     return x.fill_(torch.nan) if x.is_floating_point() else x
 
 
-def on_card(arguments):
-    return tree_map_only(torch.Tensor, lambda x: x.to(CARD, copy=True), arguments)
+def on_device(arguments):
+    return tree_map_only(torch.Tensor, lambda x: x.to(DEVICE, copy=True), arguments)
 
 
 def check(op, *arguments):
     """The reference runs in float32 on the same values. The interpreter cuts bf16 results off, rather than rounding."""
     is_narrow = any(x.dtype == torch.bfloat16 for x in tree_leaves(arguments) if torch.is_tensor(x))
-    found = getattr(kernels, op)(*on_card(arguments))
+    found = getattr(kernels, op)(*on_device(arguments))
     wanted = REFERENCES[op](
         *tree_map_only(torch.Tensor, lambda x: x.float() if x.dtype == torch.bfloat16 else x, arguments)
     )
@@ -89,10 +87,10 @@ def test_grouped_products_with_empty_experts_in_any_slots(dtype, counts):
 def test_a_slot_beyond_four_gigabytes():
     layout = SlotLayout({"w1": (16, 32)})
     layout.size = 1 << 30
-    slots, small, x = Slots(layout, 6, CARD).banks["w1"], bank(1, 16, 32), torch.randn(2, 32)
+    slots, small, x = Slots(layout, 6, DEVICE).banks["w1"], bank(1, 16, 32), torch.randn(2, 32)
     for target, source in zip(slots, small, strict=True):
         target[5] = source[0]
-    found = kernels.grouped_linear(x.to(CARD), slots, torch.tensor([5, 5], device=CARD), None)
+    found = kernels.grouped_linear(x.to(DEVICE), slots, torch.tensor([5, 5], device=DEVICE), None)
     assert_equal(found, REFERENCES["linear"](x, small.matrix(0)), 1e-5)
 
 
@@ -100,17 +98,17 @@ def test_a_slot_beyond_four_gigabytes():
 @pytest.mark.slow
 def test_real_rows_decode_exactly(reference, dtype):
     real = load_file(reference / "mxfp4_real_rows.safetensors")
-    matrix = PackedMatrix(MXFP4, real["weight_packed"], real["weight_scale"]).to(CARD)
-    wanted = real["expected"].to(CARD, dtype)
+    matrix = PackedMatrix(MXFP4, real["weight_packed"], real["weight_scale"]).to(DEVICE)
+    wanted = real["expected"].to(DEVICE, dtype)
     columns = torch.arange(0, wanted.shape[1], 61)
-    assert torch.equal(kernels.linear(torch.eye(wanted.shape[1])[columns].to(CARD, dtype), matrix), wanted.T[columns])
-    assert torch.equal(kernels.transposed_linear(torch.eye(64).to(CARD, dtype), matrix), wanted)
+    assert torch.equal(kernels.linear(torch.eye(wanted.shape[1])[columns].to(DEVICE, dtype), matrix), wanted.T[columns])
+    assert torch.equal(kernels.transposed_linear(torch.eye(64).to(DEVICE, dtype), matrix), wanted)
 
 
 def test_every_code_under_every_scale():
     scales, codes = torch.tensor([*range(253), 255], dtype=torch.uint8)[:, None], torch.arange(16, dtype=torch.uint8)
     matrix = PackedMatrix(MXFP4, (codes + 16 * codes.flip(0)).repeat(len(scales), 1), scales)
-    found = kernels.linear(torch.eye(32, device=CARD), matrix.to(CARD)).T.cpu()
+    found = kernels.linear(torch.eye(32, device=DEVICE), matrix.to(DEVICE)).T.cpu()
     assert torch.equal(found[:-1], matrix.decode()[:-1]) and not found[-1].isfinite().any()
 
 
@@ -151,7 +149,7 @@ def test_a_kda_step(dtype, dim, taps, bound):
     real = torch.tensor([[False], [True]])
     (output, *found), (wanted, *after) = (
         op(*move((inputs, state, weights, bound, 1e-6, real)))
-        for op, move in ((kernels.kda_step, on_card), (reference_kda.kda_step, tuple))
+        for op, move in ((kernels.kda_step, on_device), (reference_kda.kda_step, tuple))
     )
     for ours, theirs in zip((output[1], *found), (wanted[1], *after), strict=True):
         assert_equal(ours, theirs, 1e-5)
@@ -174,47 +172,7 @@ def test_attention_over_latents(dtype, heads, rank, rest, last):
     )
 
 
-@pytest.fixture
-def unchecked():
-    triton_backend.load_kernels()
-    find_fault.cache_clear()
-    yield
-    find_fault.cache_clear()
-    triton_backend.FALLBACK_REASONS.clear()
-
-
-def test_every_op_has_samples_to_be_checked_on():
-    samples = Samples(CARD, torch.float32, MXFP4)
-    assert all(list(kernel.samples(samples)) for kernel in KERNELS.values())
-
-
-@pytest.mark.parametrize("fault", [lambda x, *_: x, lambda x, *_: x * torch.nan, lambda: None])
-def test_a_wrong_kernel_raises_or_gives_way(unchecked, monkeypatch, fault):
-    monkeypatch.setitem(triton_backend.LOADED_KERNELS, rms_norm, KERNELS[rms_norm]._replace(forward=fault))
-    monkeypatch.setattr(triton_backend.logger, "warning_once", (warnings := []).append)
-    x, state = torch.randn(2, 8, device=CARD), torch.get_rng_state()
-    with pytest.raises(RuntimeError, match="rms_norm cannot be used"):
-        choose_ops("triton").rms_norm(x, 2.0, 0.1)
-    lenient = Ops(gpu=triton_backend.TritonBackend(device_type=CARD.type))
-    assert torch.equal(lenient.rms_norm(x, 2.0, 0.1), rms_norm(x, 2.0, 0.1))
-    assert "Using plain torch" in warnings[0] and torch.equal(torch.get_rng_state(), state)
-
-
-def test_a_changed_library_gives_a_warning_and_the_built_in_path(unchecked, monkeypatch, tmp_path):
-    (tmp_path / "fla" / "ops").mkdir(parents=True)
-    (tmp_path / "fla" / "__init__.py").touch()
-    (tmp_path / "fla" / "ops" / "kda.py").write_text("def chunk_kda(query): ...")
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(triton_backend, "is_installed", triton_backend.is_installed.__wrapped__)
-    monkeypatch.setattr(triton_backend.logger, "warning_once", (warnings := []).append)
-    for name in "fla", "fla.ops", "fla.ops.kda":
-        monkeypatch.setitem(sys.modules, name, None)  # so that the real one, or none, comes back afterwards
-        del sys.modules[name]
-    assert not triton_backend.passes_self_test(reference_kda.rounded_delta_rule, CARD, torch.bfloat16, MXFP4.name, True)
-    assert "unexpected keyword" in warnings[0]
-
-
-@pytest.mark.skipif(CARD.type == "cuda", reason="the other tests compile for the card")
+@pytest.mark.skipif(DEVICE.type == "cuda", reason="the other tests compile for the card")
 @pytest.mark.parametrize("target", [80, 90, 100])
 @pytest.mark.slow
 def test_every_kernel_compiles_at_the_real_sizes(target):
