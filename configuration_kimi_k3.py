@@ -435,7 +435,7 @@ def _check_files(name_or_path: str | os.PathLike[str], options: dict[str, Any]) 
     if fault:
         raise RuntimeError(fault)
     processor_config = Path(name_or_path, options.get("subfolder") or "", "preprocessor_config.json")
-    if processor_config.is_symlink() and not processor_config.exists():
+    if _is_present(processor_config) and not processor_config.exists():
         raise RuntimeError(f"Cannot read {processor_config}, which is a link to a missing file")
 
 
@@ -447,7 +447,7 @@ def _find_fault(name_or_path: str | os.PathLike[str], filename: str, options: di
             path = Path(cached_file(name_or_path, filename, **{key: options.get(key) for key in HUB_OPTIONS}) or path)
         except OSError:  # transformers reports a failed download itself.
             return None
-    if not os.path.lexists(path):
+    if not _is_present(path):
         return None
     try:
         text = path.read_text(encoding="utf-8")
@@ -456,6 +456,17 @@ def _find_fault(name_or_path: str | os.PathLike[str], filename: str, options: di
         return None if isinstance(json.loads(text), dict) else f"{path} is not a JSON object"
     except (OSError, ValueError) as error:
         return f"Cannot read {path} as a JSON object: {error}"
+
+
+def _is_present(path: Path) -> bool:
+    """Count a broken link as a file, unless an unfinished save made it. This is `is_present` of files/staging.py.
+
+    It is repeated here because this file must import nothing of ours.
+    """
+    if path.exists() or not path.is_symlink():
+        return path.exists()
+    scratch, _, _ = os.readlink(path).partition(f"{os.sep}current{os.sep}")
+    return not (".kimi-k3-saving-" in scratch and (path.parent / scratch).is_dir())
 
 
 def _download_code_together(repo_id: str | os.PathLike[str], hub_options: dict[str, Any]) -> None:

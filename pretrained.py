@@ -20,7 +20,7 @@ from .checkpoint.matching import update_packed_format
 from .checkpoint.memory_report import MemoryReport, report_memory
 from .checkpoint.memory_request import MemoryRequest
 from .checkpoint.quirks import ALWAYS_FLOAT32, sanitize
-from .checkpoint.saving import save_checkpoint
+from .checkpoint.saving import save_adapter, save_checkpoint
 from .internals.peft import register_default_targets
 from .internals.transformers import LoadingHooks, has_own_adapter
 from .network.experts import FloatExperts, PackedExperts
@@ -28,7 +28,6 @@ from .network.initialization import initialize
 from .network.linear import PackedLinear, bind_ops
 from .network.moe import LatentMoE
 from .ops.dispatch import choose_ops
-from .publisher import without_transformers_copy
 from .training.merging import merge_adapters
 from .training.parallel import DeferredSharding
 from .training.peft_checks import DEFAULT_LORA_TARGETS, check_modules_to_save, check_target_parameters, guard_merging
@@ -275,14 +274,13 @@ class KimiK3PreTrainedModel(LoadingHooks):
         pack_experts: bool = False,
         **kwargs: Any,
     ) -> None:
-        """Write the released layout and this code. Files are replaced only once all the new ones are whole.
+        """Write the released layout and this code. They replace the folder's older checkpoint in one step.
 
         `pack_experts` writes float experts as MXFP4, and leaves the model as it is. Every rank of a sharded model
         must call this. A model with an adapter from `add_adapter` or `load_adapter` saves only that adapter.
         """
         if has_own_adapter(self):
-            with without_transformers_copy(self):  # An adapter runs on the code of its base model.
-                super().save_pretrained(save_directory, is_main_process, state_dict, push_to_hub, **kwargs)
+            save_adapter(self, Path(save_directory), state_dict, is_main_process, push_to_hub, **kwargs)
         elif push_to_hub:
             raise ValueError("Save first, then call model.push_to_hub(repo_id), which uploads the code's folders too")
         else:

@@ -20,7 +20,7 @@ from .chat.images import ImageProcessor, LazyImage
 from .chat.messages import Conversations, Message, as_batch
 from .chat.settings_files import HUB_OPTIONS, find_settings, read_settings
 from .internals.transformers import is_loaded_by_pipeline
-from .publisher import PROCESSOR_FILE
+from .publisher import PROCESSING, PROCESSOR_FILE, staged_beside_model
 from .tokenization_kimi import TikTokenTokenizer
 
 MEDIA_PAD = "<|media_pad|>"
@@ -93,9 +93,12 @@ class KimiK3Processor(ProcessorMixin):
     ) -> list[str]:
         if push_to_hub:
             raise ValueError("Save first, then call processor.push_to_hub(repo_id)")
-        tokenizer_files = self.tokenizer.save_pretrained(save_directory)
-        self.image_processor.save_pretrained(save_directory)
-        return [*tokenizer_files, str(Path(save_directory, PROCESSOR_FILE))]
+        folder = Path(save_directory)
+        with staged_beside_model(folder, PROCESSING, lambda: self.tokenizer.obsolete_files(folder)) as scratch:
+            tokenizer_files = self.tokenizer.save_pretrained(scratch)
+            self.image_processor.save_pretrained(scratch)
+        paths = [*map(Path, tokenizer_files), scratch / PROCESSOR_FILE]
+        return [str(folder / path.relative_to(scratch)) for path in paths]
 
     def __call__(
         self,

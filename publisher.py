@@ -16,10 +16,13 @@ import functools
 import hashlib
 import json
 import re
-import uuid
-from collections.abc import Iterator, Mapping
+import shutil
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
+
+from .files.staging import staged
 
 CODE_ROOT = Path(__file__).parent
 MODELING = "modeling_kimi_k3.py"
@@ -57,18 +60,11 @@ UNSTAMPED_CHECKSUMS = """
 
 
 def publish(folder: Path, entry_point: str = MODELING) -> None:
-    """Write an entry point, and every file that it needs, into a checkpoint's folder."""
-    check_destination(folder, entry_point)
+    """Write an entry point, and every file that it needs, into a scratch folder that `staged` gave."""
     for name in needed_files(entry_point):
         target = folder / name
         target.parent.mkdir(parents=True, exist_ok=True)
-        # A rename leaves no half-written file, and replaces a link rather than what it points to.
-        partial = target.with_name(f".{uuid.uuid4().hex}.partial")
-        try:
-            partial.write_bytes(published_text(name).encode())
-            partial.replace(target)
-        finally:
-            partial.unlink(missing_ok=True)
+        target.write_bytes(published_text(name).encode())
 
 
 def publish_beside_model(folder: Path, entry_point: str) -> None:
@@ -76,9 +72,45 @@ def publish_beside_model(folder: Path, entry_point: str) -> None:
 
     That model may be of another version, and would break if some of its files were replaced.
     """
-    modeling = folder / MODELING
-    if not (modeling.is_file() and FOOTER.encode() in modeling.read_bytes()):
+    if not has_published_model(folder):
         publish(folder, entry_point)
+
+
+def has_published_model(folder: Path) -> bool:
+    modeling = folder / MODELING
+    return modeling.is_file() and FOOTER.encode() in modeling.read_bytes()
+
+
+@contextlib.contextmanager
+def staged_beside_model(
+    folder: Path, entry_point: str, obsolete: Callable[[], Iterable[str]] = tuple
+) -> Iterator[Path]:
+    """Stage the files of a tokenizer or a processor. Its code is left out if the folder has a published model's."""
+
+    def check() -> None:
+        if not has_published_model(folder):
+            check_destination(folder, entry_point)
+
+    with staged(folder, obsolete, check) as scratch:
+        yield scratch
+        if has_published_model(folder):
+            for name in needed_files(entry_point):
+                (scratch / name).unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def upload_folder_for(folder: Path) -> Iterator[Path]:
+    """Give a folder in which to save again with `push_to_hub=True`, since transformers then writes files in place.
+
+    It has the name of `folder`, which is the default for the repository. It also has the entry point of a model that
+    is there, so that `publish_beside_model` decides alike. transformers uploads only the files that it adds.
+    """
+    with tempfile.TemporaryDirectory() as parent:
+        stand_in = Path(parent, folder.absolute().name)
+        stand_in.mkdir()
+        if has_published_model(folder):
+            shutil.copyfile(folder / MODELING, stand_in / MODELING)
+        yield stand_in
 
 
 def check_destination(folder: Path, entry_point: str = MODELING) -> None:
@@ -186,9 +218,10 @@ def auto_map(model_type: str) -> dict[str, str]:
 
 
 def write_processor(folder: Path, settings: Mapping[str, Any]) -> None:
-    """Write the processor's code and settings. The release's own entries name files that ours replace."""
+    """Write the processor's code and settings into a scratch folder.
+
+    The classes are named anew, because the release's own entries name files that ours replace.
+    """
     publish_beside_model(folder, PROCESSING)
     classes = {"processor_class": "KimiK3Processor", "auto_map": PROCESSOR_MAP}
-    path = folder / PROCESSOR_FILE
-    path.unlink(missing_ok=True)  # It may be a link into another checkpoint.
-    path.write_text(json.dumps({**settings, **classes}, indent=2) + "\n")
+    (folder / PROCESSOR_FILE).write_text(json.dumps({**settings, **classes}, indent=2) + "\n")

@@ -17,7 +17,7 @@ from .chat.options import Tool, read_chat_options, tool_schemas
 from .chat.reply_parser import PlainReplyParser, ReplyParser
 from .chat.splitting import SPLIT_PATTERN, compile_token_pattern, split_long_text
 from .chat.templates import K3_MARKERS, STUB_TEMPLATE, TEMPLATE_FILE, JinjaFormat, is_k3_format, writes_k3_markers
-from .chat.tokenizer_files import TOKENIZER_CONFIG_FILE, read_tokenizer_files, remove_other_templates
+from .chat.tokenizer_files import TOKENIZER_CONFIG_FILE, find_other_templates, read_tokenizer_files
 from .chat.vocabulary import (
     NUM_CONTROL_TOKENS,
     VOCAB_FILE,
@@ -27,7 +27,15 @@ from .chat.vocabulary import (
     token_string_to_bytes,
     write_ranks,
 )
-from .publisher import TOKENIZATION, TOKENIZER_MAP, publish_beside_model, without_transformers_copy
+from .files.staging import staged_file
+from .publisher import (
+    TOKENIZATION,
+    TOKENIZER_MAP,
+    publish_beside_model,
+    staged_beside_model,
+    upload_folder_for,
+    without_transformers_copy,
+)
 
 # This is a text, its ids in a list, an array or a tensor, or a batch of either.
 TextsOrIds = str | Iterable[Any]
@@ -232,20 +240,36 @@ class TikTokenTokenizer(PreTrainedTokenizer):
 
     # Saving
 
-    def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> tuple[str, ...]:
-        if not kwargs.get("filename_prefix"):
-            for name in (TOKENIZER_CONFIG_FILE, TEMPLATE_FILE, VOCAB_FILE):
-                path = Path(save_directory, name)
-                if path.is_symlink():  # Writing through it would change the checkpoint that it points into.
-                    path.unlink()
-            if self.chat_template in (None, STUB_TEMPLATE):
-                remove_other_templates(Path(save_directory))
+    def save_pretrained(
+        self,
+        save_directory: str | os.PathLike[str],
+        legacy_format: bool | None = None,
+        filename_prefix: str | None = None,
+        push_to_hub: bool = False,
+        **kwargs: Any,
+    ) -> tuple[str, ...]:
+        """Write the tokenizer and its code. They replace the folder's older files in one step."""
+        folder = Path(save_directory)
+        save = functools.partial(super().save_pretrained, legacy_format=legacy_format, filename_prefix=filename_prefix)
+        obsolete = tuple if filename_prefix else functools.partial(self.obsolete_files, folder)
         with without_transformers_copy(self):
-            return super().save_pretrained(save_directory, *args, **kwargs)
+            with staged_beside_model(folder, TOKENIZATION, obsolete) as scratch:
+                paths = save(scratch, **kwargs)
+            if push_to_hub:
+                with upload_folder_for(folder) as upload_folder:
+                    save(upload_folder, push_to_hub=True, **kwargs)
+        return tuple(str(folder / Path(path).relative_to(scratch)) for path in paths)
+
+    def obsolete_files(self, folder: Path) -> list[str]:
+        """Name the files of an earlier tokenizer that saving this one into the folder must remove."""
+        if self.chat_template in (None, STUB_TEMPLATE):
+            return find_other_templates(folder)
+        return []
 
     def save_vocabulary(self, save_directory: str, filename_prefix: str | None = None) -> tuple[str]:
         path = Path(save_directory, f"{filename_prefix}-{VOCAB_FILE}" if filename_prefix else VOCAB_FILE)
-        write_ranks(path, self._ranks)
+        with staged_file(path) as scratch_path:
+            write_ranks(scratch_path, self._ranks)
         return (str(path),)
 
     def save_chat_templates(

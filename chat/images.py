@@ -17,7 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..publisher import write_processor
+from ..publisher import PROCESSING, staged_beside_model, write_processor
 from .image_settings import DEFAULT_SETTINGS, MERGE_SIZE, check_values, draw_background, refuse_unsupported
 
 try:
@@ -205,7 +205,8 @@ class ImageProcessor:
     def save_pretrained(self, save_directory: str | os.PathLike[str], **kwargs: Any) -> None:
         # The attributes may have been changed since the settings were read.
         settings = self.settings | {key: getattr(self, key) for key in DEFAULT_SETTINGS}
-        write_processor(Path(save_directory), {"media_proc_cfg": settings})
+        with staged_beside_model(Path(save_directory), PROCESSING) as scratch:
+            write_processor(scratch, {"media_proc_cfg": settings})
 
     @property
     def token_side(self) -> int:

@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ..files.staging import is_present
 from ..internals.transformers import find_optional_file
 
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "token", "revision", "subfolder")
@@ -23,7 +24,7 @@ def find_settings(name_or_path: str | os.PathLike[str], filename: str, options: 
     """
     if os.path.exists(name_or_path):
         path = Path(name_or_path, options.get("subfolder") or "", filename)
-        return path if os.path.lexists(path) else None
+        return path if is_present(path) else None
     hub_options = {key: options[key] for key in (*HUB_OPTIONS, "proxies") if key in options}
     downloaded = find_optional_file(name_or_path, filename, **hub_options)
     return None if downloaded is None else Path(downloaded)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ..files.staging import is_present
 from .settings_files import find_settings, read_as_transformers, read_settings
 from .templates import JSON_TEMPLATE_FILE, NAMED_TEMPLATES, TEMPLATE_FILE, check_template, is_k3_format, read_template
 
@@ -21,7 +22,7 @@ def read_tokenizer_files(name_or_path: str | os.PathLike[str], options: Mapping[
     path = find_settings(name_or_path, TOKENIZER_CONFIG_FILE, options)
     if path is not None:
         check_tokenizer_config(read_as_transformers(path), path)
-    for path in Path(name_or_path).glob(NAMED_TEMPLATES):
+    for path in filter(is_present, Path(name_or_path).glob(NAMED_TEMPLATES)):
         read_template(path)
 
     templates = {}
@@ -56,8 +57,8 @@ def check_tokenizer_config(config: Mapping[str, Any], path: Path) -> None:
         check_template(template.get("template") if isinstance(template, dict) else template, path)
 
 
-def remove_other_templates(folder: Path) -> None:
-    """Remove the templates of a tokenizer that was saved here earlier, which would replace K3's format at loading."""
-    for path in (folder / TEMPLATE_FILE, folder / JSON_TEMPLATE_FILE, *folder.glob(NAMED_TEMPLATES)):
-        if path.is_file() and not is_k3_format(read_template(path)):
-            path.unlink()
+def find_other_templates(folder: Path) -> list[str]:
+    """Name the templates of a tokenizer that was saved here earlier, which would replace K3's format at loading."""
+    paths = (folder / TEMPLATE_FILE, folder / JSON_TEMPLATE_FILE, *folder.glob(NAMED_TEMPLATES))
+    others = [path for path in paths if path.is_file() and not is_k3_format(read_template(path))]
+    return [path.relative_to(folder).as_posix() for path in others]

@@ -8,6 +8,7 @@ import re
 import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from huggingface_hub import split_torch_state_dict_into_shards
@@ -16,9 +17,10 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.utils import logging
 
+from ..files.staging import staged
 from ..network.moe import LatentMoE
 from ..offload.disk_tensor import DiskTensor
-from ..publisher import auto_map
+from ..publisher import auto_map, upload_folder_for, without_transformers_copy
 from ..training.parallel import gather_on_first_rank, is_sharded
 from ..weights.headers import DTYPE_NAMES, CheckpointError, StoredTensor, read_index
 from ..weights.virtual_tensor import in_memory
@@ -56,6 +58,34 @@ def save_checkpoint(
             torch.distributed.barrier()
     elif is_main_process:
         write_checkpoint(model, folder, tensors, max_shard_size, variant)
+
+
+def save_adapter(
+    model: PreTrainedModel,
+    folder: Path,
+    state_dict: Mapping[str, Tensor] | None,
+    is_main_process: bool,
+    push_to_hub: bool,
+    **kwargs: Any,
+) -> None:
+    """Let transformers save a model's own adapter, whose config and weights then replace older ones in one step."""
+    save = functools.partial(
+        PreTrainedModel.save_pretrained, model, is_main_process=is_main_process, state_dict=state_dict, **kwargs
+    )
+    with without_transformers_copy(model):  # An adapter runs on the code of its base model.
+        if kwargs.get("distributed_checkpoint"):  # The ranks write into one folder together, so none can stage it.
+            save(folder, push_to_hub=push_to_hub)
+            return
+        if model.should_save_on_this_rank(is_main_process):
+            with staged(folder) as scratch:
+                save(scratch)
+        else:
+            save(folder)  # This rank only helps to gather the tensors.
+        # The ranks have met inside `save`, but that was before the files were in place.
+        model.barrier_after_gathered_checkpoint_save(getattr(model.config, "distributed_config", None))
+        if push_to_hub:
+            with upload_folder_for(folder) as upload_folder:
+                save(upload_folder, push_to_hub=True)
 
 
 @contextlib.contextmanager

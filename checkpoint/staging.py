@@ -7,8 +7,6 @@ from pathlib import Path
 from ..files.staging import staged
 from ..publisher import MODELING, check_destination, is_as_published, needed_files, publish
 
-SCRATCH_PREFIX = ".writing-"
-
 
 @contextlib.contextmanager
 def staged_with_code(

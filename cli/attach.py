@@ -8,6 +8,7 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME
 from ..chat.vocabulary import VOCAB_FILE
 from ..checkpoint.saving import weight_files
 from ..checkpoint.staging import staged_with_code, update_code
+from ..files.staging import is_vacant, lasting_path, recover
 from ..publisher import check_destination
 from .download import Download
 from .hashes import find_blob
@@ -21,7 +22,8 @@ def attach(args: argparse.Namespace) -> None:
     out = output_folder(args.out, source)
     check_small_files(source)
     download = find_shards(args.source, source)
-    is_new = is_missing_or_empty(out)
+    recover(out)
+    is_new = is_vacant(out)
     if not is_new and not is_attached(out, download):
         raise FileExistsError(f"{out} exists, and is neither empty nor attached to {source}")
     check_destination(out)
@@ -35,7 +37,7 @@ def attach(args: argparse.Namespace) -> None:
         print(f"Brought the code in {out} up to date")
         return
 
-    with staged_with_code(out) as scratch:
+    with staged_with_code(out, check=lambda: check_still_vacant(out)) as scratch:
         for path in [*download.shards, *source.glob(SAFE_WEIGHTS_INDEX_NAME)]:
             link(path, scratch / path.name)
         copy_tokenizer_and_settings(source, scratch, copy_vocabulary=link)
@@ -48,11 +50,12 @@ def attach(args: argparse.Namespace) -> None:
 
 def link(original: Path, path: Path) -> None:
     """Link to a file. In the Hub's cache, the link goes to the name that tells `inspect --verify` the file's hash."""
-    path.symlink_to(find_blob(original) or original.resolve())
+    path.symlink_to(find_blob(original) or lasting_path(original))
 
 
-def is_missing_or_empty(folder: Path) -> bool:
-    return not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
+def check_still_vacant(out: Path) -> None:
+    if not is_vacant(out):
+        raise FileExistsError(f"Something else has written into {out} since this command began")
 
 
 def is_attached(out: Path, download: Download) -> bool:

@@ -17,7 +17,8 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME
 
 from ..checkpoint.matching import StoredTensors, match_tensors
 from ..checkpoint.saving import write_index
-from ..checkpoint.staging import SCRATCH_PREFIX, staged, staged_with_code, update_code
+from ..checkpoint.staging import staged_with_code, update_code
+from ..files.staging import is_vacant, recover, staged
 from ..offload.budget import format_bytes
 from ..publisher import check_destination
 from ..weights.headers import read_headers
@@ -40,6 +41,7 @@ def prepare(args: argparse.Namespace) -> None:
     download = find_shards(args.source, source)
     bits = {"bits": args.bits, "mla_bits": args.mla_bits, "head_bits": args.head_bits}
     job = describe_job(bits, download)
+    recover(out)
     check_resumable(out, bits, download)
     check_destination(out)
     model = empty_model(source)
@@ -47,8 +49,6 @@ def prepare(args: argparse.Namespace) -> None:
         shards = plan_shards(model, download.shards, folder, bits)
     source_size = sum(map(download.size_of, download.shards))
 
-    for scratch in out.glob(f"{SCRATCH_PREFIX}*"):  # A run that was killed leaves these behind.
-        shutil.rmtree(scratch)
     pending = {path: shard for path, shard in shards.items() if not shard.is_written_at(out / path.name)}
     if (out / "config.json").exists():
         if pending:
@@ -61,7 +61,8 @@ def prepare(args: argparse.Namespace) -> None:
     download.keep_only(pending)
     download.check_free_space({out: total_size(pending) + SMALL_FILES_BYTES})
     download.fetch()
-    with staged(out) as scratch:
+    # Another job may have claimed the folder in the meantime.
+    with staged(out, check=lambda: check_resumable(out, bits, download)) as scratch:
         (scratch / JOB_FILE).write_text(json.dumps(job, indent=2) + "\n")
     write_small_files(source, out, shards)
     write_pending_shards(out, pending, total_size(shards))
@@ -98,10 +99,8 @@ def check_resumable(out: Path, bits: Mapping[str, int], download: Download) -> N
     """Raise unless the folder is new, is empty, or was begun by the same job."""
     if (out / JOB_FILE).is_file():
         check_same_job(out, bits, download)
-    elif out.exists():
-        is_empty = out.is_dir() and all(path.name.startswith(SCRATCH_PREFIX) for path in out.iterdir())
-        if not is_empty:
-            raise FileExistsError(f"{out} exists, and is neither empty nor begun by prepare")
+    elif not is_vacant(out):
+        raise FileExistsError(f"{out} exists, and is neither empty nor begun by prepare")
 
 
 def check_same_job(out: Path, bits: Mapping[str, int], download: Download) -> None:

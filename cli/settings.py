@@ -1,7 +1,6 @@
 """Copying a checkpoint's config, tokenizer and other small files to a folder where they must name our classes."""
 
 import json
-import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ from ..chat.settings_files import read_settings, read_text
 from ..chat.templates import JSON_TEMPLATE_FILE, NAMED_TEMPLATES, TEMPLATE_FILE, read_template
 from ..chat.tokenizer_files import TOKEN_LIST_FILES, TOKENIZER_CONFIG_FILE, check_tokenizer_config
 from ..chat.vocabulary import VOCAB_FILE, read_ranks
+from ..files.staging import is_present
 from ..publisher import PROCESSOR_FILE, TOKENIZER_MAP, auto_map, write_processor
 from ..tokenization_kimi import TikTokenTokenizer
 
@@ -24,15 +24,15 @@ def copy_config(source: Path, out: Path, model_type: str) -> None:
 def copy_tokenizer_and_settings(source: Path, out: Path, copy_vocabulary: Callable[[Path, Path], object]) -> None:
     """Copy all but the config and the weights. `copy_vocabulary(original, target)` may make a link or a copy."""
     for name in VERBATIM_FILES:
-        if os.path.lexists(source / name):
+        if is_present(source / name):
             read_settings(source / name)
             copy_text(source / name, out / name)
     for path in (source / TEMPLATE_FILE, source / JSON_TEMPLATE_FILE, *source.glob(NAMED_TEMPLATES)):
-        if os.path.lexists(path):
+        if is_present(path):
             read_template(path)
             copy_text(path, out / path.relative_to(source))
     check_tokenizer_config(read_optional_json(source / TOKENIZER_CONFIG_FILE), source / TOKENIZER_CONFIG_FILE)
-    if os.path.lexists(source / VOCAB_FILE):
+    if is_present(source / VOCAB_FILE):
         read_ranks(source / VOCAB_FILE)
         copy_vocabulary(source / VOCAB_FILE, out / VOCAB_FILE)
         tokenizer_class = TikTokenTokenizer.__name__
@@ -53,4 +53,4 @@ def copy_json(source: Path, out: Path, name: str, **changes: object) -> None:
 
 
 def read_optional_json(path: Path) -> dict[str, Any]:
-    return read_settings(path) if os.path.lexists(path) else {}
+    return read_settings(path) if is_present(path) else {}

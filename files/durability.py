@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 
@@ -11,12 +11,20 @@ def sync_file(path: Path) -> None:
         os.fsync(file.fileno())
 
 
+def sync_files(root: Path, names: Sequence[str]) -> None:
+    """Flush these files, and the entries that lead to them."""
+    for name in names:
+        if not (root / name).is_symlink():
+            sync_file(root / name)
+    sync_folders(root, names)
+
+
 def sync_folders(root: Path, names: Iterable[str] = ()) -> None:
     """Flush the entries of a folder, and of its sub-folders on the way to these files."""
-    folders = {root / parent for name in names for parent in Path(name).parents}
-    for folder in sorted(folders | {root}, reverse=True):
+    subfolders = {parent for name in names for parent in Path(name).parents}
+    for subfolder in sorted(subfolders | {Path()}, reverse=True):
         with contextlib.suppress(OSError):  # Windows and some network file systems cannot flush a folder.
-            descriptor = os.open(folder, os.O_RDONLY)
+            descriptor = os.open(root / subfolder, os.O_RDONLY)
             try:
                 os.fsync(descriptor)
             finally:

@@ -24,9 +24,11 @@ def locked(path: Path, timeout: float = 0) -> Iterator[None]:
     finally:
         # The file must not stay, since `push_to_hub` would upload it. It goes before the release, because after that
         # it may be another writer's. A soft lock deletes its own, and so does a lock on Windows, where this fails.
-        with contextlib.suppress(OSError):
-            path.with_suffix(LOCK_SUFFIX).unlink()
-        lock.release()
+        try:
+            with contextlib.suppress(OSError):
+                path.with_suffix(LOCK_SUFFIX).unlink()
+        finally:
+            lock.release()
 
 
 def acquire(path: Path, timeout: float) -> BaseFileLock:

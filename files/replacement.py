@@ -12,6 +12,7 @@ Step 4 changes nothing that a reader sees, before the commit or after it. So it 
 
 A file system without links cannot do that. There all the old files move to `aside/`, the file `committed` is made,
 and only then do the new files move in. In between, the folder lacks files, but it never has some of each kind.
+Files that replace nothing move in like that too, since there is no old state to keep readable.
 """
 
 import contextlib
@@ -20,10 +21,11 @@ import shutil
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from .durability import sync_folders
+from .durability import sync_files, sync_folders
 
 # Nothing loads without one of these. They leave first and arrive last, so that no optional file is missed in silence.
-REQUIRED_FILES = ("adapter_config.json", "config.json", "tiktoken.model")
+REQUIRED_FILES = ("tiktoken.model", "adapter_config.json", "config.json")
+SMALL_FILE_BYTES = 1_000_000
 
 
 class Replacement:
@@ -43,13 +45,21 @@ class Replacement:
 
     def commit(self, obsolete: Iterable[str]) -> None:
         """Make the folder show the new files, and none of the obsolete ones. `finish` must follow, even on an error."""
+        staged_names = list_files(self.new)
+        removed_names = {name for name in obsolete if os.path.lexists(self.folder / name)} - set(staged_names)
+        for name in staged_names:
+            if self.is_unchanged(name):
+                (self.new / name).unlink()
         new_names = list_files(self.new)
-        names = sorted({*new_names, *obsolete})
+        names = sorted({*new_names, *removed_names})
         for name in names:
             self.check_replaceable(name)
-        if len(names) == 1 and new_names:  # One rename is a single step already.
-            self.move_in(self.new, names)
-        elif self.prepare_links(names):
+        sync_files(self.new, new_names)
+
+        has_old_files = any(os.path.lexists(self.folder / name) for name in names)
+        if len(new_names) <= 1 and not removed_names:  # One rename is a single step already.
+            self.move_in(self.new, new_names)
+        elif has_old_files and self.prepare_links(names):
             self.commit_with_links(names)
         else:
             self.commit_with_moves(names)
@@ -60,10 +70,21 @@ class Replacement:
         self.complete_moves()
         shutil.rmtree(self.scratch, ignore_errors=True)  # What cannot go now is left to the next writer.
 
+    def is_unchanged(self, name: str) -> bool:
+        """Tell whether a small file is in place already, as most of the code is when a folder is saved again."""
+        new = self.new / name
+        old = self.folder / name
+        if name in REQUIRED_FILES or new.is_symlink() or old.is_symlink() or not old.is_file():
+            return False
+        return new.stat().st_size == old.stat().st_size <= SMALL_FILE_BYTES and new.read_bytes() == old.read_bytes()
+
     def check_replaceable(self, name: str) -> None:
         target = self.folder / name
         if target.is_dir() and not target.is_symlink():
             raise IsADirectoryError(f"Nothing was saved, because {target} is a folder, and a file needs that name")
+        subfolder = target.parent
+        if subfolder != self.folder and (subfolder.is_symlink() or subfolder.is_file()):
+            raise FileExistsError(f"Nothing was saved, because {subfolder} is a file or a link, and must be a folder")
 
     # With links
 
@@ -177,8 +198,9 @@ def list_files(folder: Path) -> list[str]:
     return sorted(path.relative_to(folder).as_posix() for path in paths)
 
 
-def in_order_of_arrival(names: Iterable[str]) -> list[str]:
-    return sorted(names, key=lambda name: name in REQUIRED_FILES)
+def in_order_of_arrival(names: Sequence[str]) -> list[str]:
+    optional = [name for name in names if name not in REQUIRED_FILES]
+    return optional + [name for name in REQUIRED_FILES if name in names]
 
 
 def link_text_at(path: Path, link: Path) -> str:

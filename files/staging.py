@@ -13,9 +13,9 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from .durability import sync_file, sync_folders
+from .durability import sync_file, sync_files, sync_folders
 from .locks import locked
-from .replacement import Replacement, list_files
+from .replacement import SMALL_FILE_BYTES, Replacement, list_files
 
 # Each scratch folder has one of these prefixes, and its lock has the same name with a suffix.
 FOLDER_SCRATCH = ".kimi-k3-saving-"
@@ -48,7 +48,7 @@ def staged(
         unused.callback(shutil.rmtree, replacement.scratch, ignore_errors=True)
         replacement.new.mkdir(parents=True)
         yield replacement.new
-        sync_tree(replacement.new)
+        sync_large_files(replacement.new)
 
         with folder_locked(folder):
             check()
@@ -101,6 +101,25 @@ def is_vacant(folder: Path) -> bool:
     return folder.is_dir() and all(is_scratch(path.name) for path in folder.iterdir())
 
 
+def is_present(path: Path) -> bool:
+    """Tell whether a reader must take a file into account, as it must a broken link, so that it reports it.
+
+    The exception is the link by which an unfinished replacement stands for a file that is yet to come, or has gone.
+    """
+    if path.exists() or not path.is_symlink():
+        return path.exists()
+    scratch, _, _ = os.readlink(path).partition(f"{os.sep}current{os.sep}")
+    return not (FOLDER_SCRATCH in scratch and (path.parent / scratch).is_dir())
+
+
+def lasting_path(path: Path) -> Path:
+    """Resolve a file's links, but not into a scratch folder, from which the next writer will move it."""
+    resolved = path.resolve()
+    if any(is_scratch(part) for part in resolved.parts):
+        return path.parent.resolve() / path.name
+    return resolved
+
+
 def is_scratch(name: str) -> bool:
     return name.startswith((FOLDER_SCRATCH, FILE_SCRATCH, FOLDER_LOCK)) or bool(UNLOCKED_SCRATCH.fullmatch(name))
 
@@ -109,12 +128,9 @@ def new_scratch(folder: Path, prefix: str) -> Path:
     return folder / f"{prefix}{uuid.uuid4().hex}"
 
 
-def sync_tree(folder: Path) -> None:
-    names = list_files(folder)
-    for name in names:
-        if not (folder / name).is_symlink():
-            sync_file(folder / name)
-    sync_folders(folder, names)
+def sync_large_files(folder: Path) -> None:
+    """Do the slow part of the commit's flushing beforehand, while other writers need not wait for it."""
+    sync_files(folder, [name for name in list_files(folder) if (folder / name).lstat().st_size > SMALL_FILE_BYTES])
 
 
 @contextlib.contextmanager
