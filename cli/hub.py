@@ -90,7 +90,9 @@ def fetch_small_files(repo_id: str, revision: str | None) -> Path:
     If the Hub cannot be reached, this is the commit that the revision named the last time.
     """
     with explaining_errors(f"{repo_id} is not a folder, and fetching it from the Hub failed"):
-        return Path(snapshot_download(repo_id, revision=revision, allow_patterns=SMALL_FILES, ignore_patterns="*/*"))
+        return Path(
+            snapshot_download(repo_id, revision=revision, allow_patterns=SMALL_FILES, ignore_patterns="*/*.json")
+        )
 
 
 @contextlib.contextmanager
