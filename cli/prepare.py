@@ -15,6 +15,7 @@ from tqdm import tqdm
 from transformers import PreTrainedModel
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME
 
+from ..chat.settings_files import read_settings
 from ..checkpoint.matching import StoredTensors, match_tensors
 from ..checkpoint.saving import write_index
 from ..checkpoint.staging import staged_with_code, update_code
@@ -25,7 +26,7 @@ from ..weights.headers import read_headers
 from .container import PreparedShard, choose_formats
 from .download import Download
 from .settings import copy_config, copy_tokenizer_and_settings
-from .source import check_small_files, empty_model, find_checkpoint, find_shards, output_folder, read_json
+from .source import check_small_files, empty_model, find_checkpoint, find_shards, output_folder
 
 JOB_FILE = "prepared.json"  # It records the options and the source, so that a second run resumes only the same job.
 SMALL_FILES_BYTES = 100_000_000  # This is room for the index, the vocabulary and the code.
@@ -104,7 +105,7 @@ def check_resumable(out: Path, bits: Mapping[str, int], download: Download) -> N
 
 
 def check_same_job(out: Path, bits: Mapping[str, int], download: Download) -> None:
-    earlier_job = read_json(out / JOB_FILE)
+    earlier_job = read_settings(out / JOB_FILE)
     for key, value in bits.items():
         earlier_value = earlier_job.get(key)
         if earlier_value != value:

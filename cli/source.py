@@ -3,35 +3,31 @@
 import argparse
 import contextlib
 import difflib
-import json
 import os
 import re
+import shutil
+import tempfile
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils import logging
 
+from ..chat.settings_files import read_settings
 from ..chat.vocabulary import VOCAB_FILE
 from ..checkpoint.memory_request import AUTOMATIC_MAPS, HOST_PLACES, parse_place
 from ..configuration_kimi_k3 import MERGE_SIZE, KimiK3Config
 from ..demo import MODEL
 from ..modeling_kimi_k3 import KimiK3ForCausalLM, KimiK3ForConditionalGeneration
 from ..processing_kimi_k3 import KimiK3Processor
-from ..publisher import PROCESSOR_FILE
+from ..server.defaults import GenerationSettings
 from ..tokenization_kimi import TikTokenTokenizer
 from .download import Download, nearest_existing, shard_paths
 from .hub import Snapshot, fetch_small_files
+from .settings import copy_tokenizer_and_settings
 
 HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
-SETTINGS_FILES = (
-    "generation_config.json",
-    "tokenizer_config.json",
-    "added_tokens.json",
-    "special_tokens_map.json",
-    PROCESSOR_FILE,
-)
 
 
 def find_checkpoint(source: str, revision: str | None = None) -> Path:
@@ -79,10 +75,9 @@ def find_shards(source: str, folder: Path) -> Download:
 
 def check_small_files(folder: Path) -> None:
     """Raise if the config, a file of settings or the tokenizer cannot be used."""
-    model_class_for(folder).config_class.from_pretrained(folder)
-    for name in SETTINGS_FILES:
-        if (folder / name).exists():
-            read_json(folder / name)
+    read_config(folder)
+    with tempfile.TemporaryDirectory() as scratch:  # Copying the files reads and checks each of them.
+        copy_tokenizer_and_settings(folder, Path(scratch), copy_vocabulary=shutil.copyfile)
     if (folder / VOCAB_FILE).exists():
         TikTokenTokenizer.from_pretrained(folder)
 
@@ -100,25 +95,21 @@ def output_folder(name: str, source: Path) -> Path:
     return out
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    """Read a JSON object, with an error that names the file."""
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (ValueError, TypeError) as error:
-        raise ValueError(f"{path} is not a JSON object: {error}") from error
-
-
 def model_class_for(folder: Path) -> type[PreTrainedModel]:
     """Choose the class with vision for a whole checkpoint, and the one without for a text-only checkpoint."""
-    model_type = read_json(folder / "config.json").get("model_type")
+    model_type = read_settings(folder / "config.json").get("model_type")
     return KimiK3ForConditionalGeneration if model_type == KimiK3Config.model_type else KimiK3ForCausalLM
+
+
+def read_config(folder: Path) -> PreTrainedConfig:
+    return model_class_for(folder).config_class.from_pretrained(folder)
 
 
 def empty_model(folder: Path) -> PreTrainedModel:
     """Build the checkpoint's modules on the meta device, with no weights."""
-    model_class = model_class_for(folder)
+    config = read_config(folder)
     with torch.device("meta"):
-        return model_class(model_class.config_class.from_pretrained(folder), backend="torch")
+        return model_class_for(folder)(config, backend="torch")
 
 
 def load_model(folder: Path, **kwargs: Any) -> PreTrainedModel:
@@ -139,11 +130,19 @@ def load_model_from_args(folder: Path, args: argparse.Namespace) -> PreTrainedMo
             download.check_free_space({})
             # A trial with the same options finds whatever is wrong with them, or with the checkpoint.
             with download.with_stand_ins() as stand_ins, contextlib.closing(load_model(stand_ins, **options)) as trial:
-                trial.prefix_store(args.prefix_memory)
+                check_trial(trial, args)
             del trial
             torch.cuda.empty_cache()  # The real model is to find the GPUs' memory free.
             download.fetch()
     return load_model(folder, **options)
+
+
+def check_trial(model: PreTrainedModel, args: argparse.Namespace) -> None:
+    """Raise now what the command would raise once it had the real model."""
+    GenerationSettings.from_checkpoint(model.generation_config, tokenizer_end_ids=[])
+    model.prefix_store(args.prefix_memory)
+    if args.command == "generate" and args.image and getattr(model, "vision_tower", None) is None:
+        raise ValueError(f"--image needs a vision tower, and {args.model} has none")
 
 
 def check_device(name: str) -> None:

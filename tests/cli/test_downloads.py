@@ -10,6 +10,7 @@ import torch
 from helpers import digests, edit_config, edit_tensors, stored
 from huggingface_hub import constants
 from safetensors.torch import save_file
+from sample_pictures import noise
 
 from kimi_k3 import KimiK3ForCausalLM
 from kimi_k3.cli import container, prepare
@@ -107,6 +108,29 @@ def test_a_missing_image_is_refused_before_the_hub_is_asked(run, hub):
     assert hub.log == []
 
 
+@pytest.mark.slow
+def test_what_only_a_loaded_model_refuses_is_refused_before_any_weights_are_fetched(run, hub, tmp_path):
+    source = shutil.copytree(MODEL, tmp_path / "source")
+    hub.commit(source)
+    noise(30, 30).save("photo.png")
+    assert "vision" in refusal(run, hub, *COMMANDS["generate"], "--image", "photo.png")
+    (source / "generation_config.json").write_text('{"num_beams": 4}')
+    hub.commit(source)
+    assert "num_beams" in refusal(run, hub, *COMMANDS["generate"])
+
+
+@pytest.mark.slow
+def test_chat_templates_are_fetched(run, hub, tmp_path):
+    source = shutil.copytree(MODEL, tmp_path / "source")
+    (source / "additional_chat_templates").mkdir()
+    names = "chat_template.jinja", "additional_chat_templates/short.jinja"
+    for name in names:
+        (source / name).write_text("{{ messages[0].content }}")
+    hub.commit(source)
+    assert run(*COMMANDS["attach"])[0] == 0
+    assert all(Path("out", name).read_text() == "{{ messages[0].content }}" for name in names)
+
+
 @pytest.mark.parametrize("command", ["attach", "prepare"])
 def test_a_bad_out_is_refused_before_any_weights_are_fetched(run, hub, command):
     hub.commit(MODEL)
@@ -128,6 +152,7 @@ def test_the_library_refuses_a_config_before_it_fetches_a_shard(hub, source):
 # Room on the disk
 
 
+@pytest.mark.slow
 def test_the_download_must_fit_less_what_is_cached(run, hub, source, monkeypatch):
     hub.commit(source)
     leave_free(monkeypatch, sum(path.stat().st_size for path in shards_of(source)) - 1)
@@ -167,7 +192,10 @@ def test_the_download_and_the_prepared_copy_share_a_disk_only_if_they_lie_on_one
 # What is fetched
 
 
-@pytest.mark.parametrize("options", [["--max-memory", "1500KB"], ["--dtype", "float32", "--max-memory", "9MB"]])
+@pytest.mark.parametrize(
+    "options",
+    [["--max-memory", "1500KB"], pytest.param(["--dtype", "float32", "--max-memory", "9MB"], marks=pytest.mark.slow)],
+)
 def test_inspect_fetches_no_weights_and_reports_as_for_a_folder(run, hub, source, options):
     commit = hub.commit(source)
     code, out, _ = run("inspect", REPO, *options)
