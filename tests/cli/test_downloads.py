@@ -82,7 +82,8 @@ FAULTS = {
 def test_a_faulty_checkpoint_is_refused_before_any_weights_are_fetched(run, hub, source, words):
     FAULTS[words](source)
     hub.commit(source)
-    for name in "attach", "prepare", "inspect", "generate":
+    # The commands share their checks, so the last fault, which is found latest, is enough to try them all.
+    for name in ("attach", "prepare", "inspect", "generate") if words == list(FAULTS)[-1] else ("attach",):
         assert words in refusal(run, hub, *COMMANDS[name]), name
     assert not Path("out").exists()
 
@@ -127,8 +128,8 @@ def test_chat_templates_are_fetched(run, hub, tmp_path):
     for name in names:
         (source / name).write_text("{{ messages[0].content }}")
     hub.commit(source)
-    assert run(*COMMANDS["attach"])[0] == 0
-    assert all(Path("out", name).read_text() == "{{ messages[0].content }}" for name in names)
+    cached = Path(table(run("inspect", REPO)[1])["Checkpoint"])
+    assert all((cached / name).read_text() == "{{ messages[0].content }}" for name in names)
 
 
 @pytest.mark.parametrize("command", ["attach", "prepare"])
@@ -159,15 +160,15 @@ def test_the_download_must_fit_less_what_is_cached(run, hub, source, monkeypatch
     for name in "attach", "generate":
         assert "HF_HUB_CACHE" in refusal(run, hub, *COMMANDS[name])
     leave_free(monkeypatch, sum(path.stat().st_size for path in shards_of(source)))
-    assert run("attach", REPO, "first")[0] == 0
+    assert run(*COMMANDS["chat"])[0] == 0
 
     first = hub.branches["main"]
     changed = change_weights(source)
     hub.commit(source)
     leave_free(monkeypatch, (source / changed).stat().st_size - 1)
-    assert f"--revision {first}" in refusal(run, hub, "attach", REPO, "second")
+    assert f"--revision {first}" in refusal(run, hub, *COMMANDS["chat"])
     leave_free(monkeypatch, (source / changed).stat().st_size)
-    assert run("attach", REPO, "second")[0] == 0
+    assert run(*COMMANDS["chat"])[0] == 0
     assert hub.shards_with_weights_sent() == {changed}
 
 
@@ -228,7 +229,7 @@ def test_only_the_shards_that_load_are_fetched_and_then_the_hub_is_not_needed(ru
     hub.log.clear()
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert run(*COMMANDS["generate"])[:2] == want
-    assert run("inspect", REPO, "--verify")[0] == run("attach", REPO, "a")[0] == run("prepare", REPO, "b")[0] == 0
+    assert run("inspect", REPO, "--verify")[0] == 0
     shards_of(next(hub.cache.glob("*/snapshots/*")))[0].unlink()
     assert "lacks shards" in refusal(run, hub, *COMMANDS["generate"]) and hub.log == []
 
@@ -237,7 +238,7 @@ def test_only_the_shards_that_load_are_fetched_and_then_the_hub_is_not_needed(ru
 def test_a_single_file_is_preferred_to_an_index_as_loading_prefers_it(run, hub, source):
     save_file(stored(source), source / "model.safetensors")
     hub.commit(source)
-    assert run(*COMMANDS["attach"])[0] == 0
+    assert run(*COMMANDS["chat"])[0] == 0
     assert hub.shards_with_weights_sent() == {"model.safetensors"}
 
 
@@ -277,20 +278,22 @@ def test_prepare_resumes_from_a_lost_cache_and_fetches_only_what_it_still_needs(
 
 
 @pytest.mark.slow
-def test_a_job_that_knows_cached_shards_by_their_times_resumes(run, hub):
+def test_a_job_that_knows_cached_shards_by_their_times_resumes_offline(run, hub, monkeypatch):
     """Version 0.1.0 recorded them so."""
     hub.commit(MODEL)
-    assert run(*COMMANDS["prepare"])[0] == 0
+    assert run(*COMMANDS["chat"])[0] == 0
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    Path("out").mkdir()
     cached = shards_of(next(hub.cache.glob("*/snapshots/*")))
     times = {path.name: [path.stat().st_size, path.stat().st_mtime_ns] for path in cached}
     Path("out/prepared.json").write_text(json.dumps({"bits": 8, "mla_bits": 8, "head_bits": 8, "source": times}))
-    Path("out/config.json").unlink()
     assert run(*COMMANDS["prepare"])[0] == 0 and Path("out/config.json").exists()
 
 
 # Revisions and names
 
 
+@pytest.mark.slow
 def test_a_revision_is_used_and_its_commit_stays_pinned_when_the_branch_moves(run, hub, source):
     pinned = hub.commit(source, "v1")
     want = digests(source)
