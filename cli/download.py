@@ -12,7 +12,7 @@ import shutil
 import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 
@@ -81,9 +81,10 @@ class Download:
             path = self.snapshot.blobs / self.missing[path].hash
         return path.resolve()
 
-    def keep_only(self, shards: Iterable[Path]) -> None:
-        """Give up fetching any shard but these."""
-        self.missing = {path: self.missing[path] for path in shards if path in self.missing}
+    def only(self, shards: Iterable[Path]) -> "Download":
+        """Return the part of this download that has these shards."""
+        paths = list(shards)
+        return replace(self, shards=paths, missing={path: self.missing[path] for path in paths if path in self.missing})
 
     @contextlib.contextmanager
     def with_stand_ins(self) -> Iterator[Path]:

@@ -59,9 +59,9 @@ def prepare(args: argparse.Namespace) -> None:
         print(f"{out} is prepared already. Brought its code up to date")
         return
 
-    download.keep_only(pending)
-    download.check_free_space({out: total_size(pending) + SMALL_FILES_BYTES})
-    download.fetch()
+    needed = download.only(pending)
+    needed.check_free_space({out: total_size(pending) + SMALL_FILES_BYTES})
+    needed.fetch()
     # Another job may have claimed the folder in the meantime.
     with staged(out, check=lambda: check_resumable(out, bits, download)) as scratch:
         (scratch / JOB_FILE).write_text(json.dumps(job, indent=2) + "\n")
