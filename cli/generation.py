@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import BatchFeature
 
 from ..chat.images import LazyImage
 from ..server.defaults import GenerationSettings
-from .source import find_checkpoint, load_model_from_args, load_processor
+from .source import find_checkpoint, load_model_from_args, load_processor, read_config
 from .streaming import ReplyPrinter, prompt_progress
 
 DEFAULT_MAX_NEW_TOKENS = 4096
@@ -29,17 +30,24 @@ def generate(args: argparse.Namespace) -> None:
     images = [{"type": "image", "image": LazyImage(path)} for path in args.image]
 
     assistant = Assistant(args)
+    # The prompt is encoded first, so that a fault in it costs neither a download nor the time to load.
     if args.raw:
-        assistant.continue_text(prompt)
+        token_ids = assistant.encode_text(prompt)
+        assistant.load_model()
+        assistant.stream_reply(token_ids, parser_prefix=[])
     else:
         question = {"role": "user", "content": [*images, {"type": "text", "text": prompt}]}
-        assistant.answer([*system_messages(args), question])
+        inputs = assistant.encode_chat([*system_messages(args), question])
+        assistant.load_model()
+        assistant.answer(inputs)
 
 
 def chat(args: argparse.Namespace) -> None:
     """Answer each line of standard input, as the turns of one conversation."""
     assistant = Assistant(args)
     messages = system_messages(args)
+    assistant.encode_chat([*messages, {"role": "user", "content": "Hi"}])  # The template may refuse an option.
+    assistant.load_model()
     while True:
         try:
             line = input("> " if sys.stdin.isatty() else "")
@@ -49,7 +57,7 @@ def chat(args: argparse.Namespace) -> None:
             continue
         question = {"role": "user", "content": line}
         with contextlib.suppress(KeyboardInterrupt):  # Ctrl-C stops the reply, and that turn is left out of the chat.
-            reply = assistant.answer([*messages, question])
+            reply = assistant.answer(assistant.encode_chat([*messages, question]))
             messages += [question, reply]
 
 
@@ -58,14 +66,18 @@ def system_messages(args: argparse.Namespace) -> list[Message]:
 
 
 class Assistant:
-    """A loaded model that prints its replies as it generates them."""
+    """A model that prints its replies as it generates them. It can encode prompts before `load_model`."""
 
     def __init__(self, args: argparse.Namespace) -> None:
-        folder = find_checkpoint(args.model)
+        self.folder = find_checkpoint(args.model, args.revision)
         self.args = args
-        self.processor = load_processor(folder, args)
+        self.processor = load_processor(self.folder, args)
         self.tokenizer = self.processor.tokenizer
-        self.model = load_model_from_args(folder, args)
+        self.max_context = read_config(self.folder).get_text_config().max_position_embeddings
+
+    def load_model(self) -> None:
+        args = self.args
+        self.model = load_model_from_args(self.folder, args)
         defaults = GenerationSettings.from_checkpoint(self.model.generation_config, self.tokenizer.reply_end_ids)
         self.settings = defaults.with_choices(args.temperature, args.top_p)
         # Each turn of a chat starts with the earlier ones, which snapshots of the cache save from being read again.
@@ -75,12 +87,26 @@ class Assistant:
         else:
             torch.manual_seed(args.seed)
 
-    def answer(self, messages: list[Message]) -> Message:
-        """Print the reply to a conversation, and return it as a message."""
+    def encode_chat(self, messages: list[Message]) -> BatchFeature:
         # None leaves an option unset, since a checkpoint's own template refuses those that it does not know.
         thinking = False if self.args.no_thinking else None
         effort = None if self.args.effort == "max" else self.args.effort
         inputs = self.processor(messages=messages, enable_thinking=thinking, reasoning_effort=effort)
+        self.check_length(inputs["input_ids"].shape[1])
+        return inputs
+
+    def encode_text(self, text: str) -> list[int]:
+        """Encode plain text, with no chat format around it."""
+        token_ids = self.tokenizer.encode(text, allow_special_tokens=False)
+        self.check_length(len(token_ids))
+        return token_ids
+
+    def check_length(self, num_tokens: int) -> None:
+        if num_tokens >= self.max_context:
+            raise ValueError(f"The prompt has {num_tokens:,} tokens, and this model's context is {self.max_context:,}")
+
+    def answer(self, inputs: BatchFeature) -> Message:
+        """Print the reply to an encoded conversation, and return it as a message."""
         token_ids = inputs["input_ids"][0].tolist()
         return self.stream_reply(
             token_ids,
@@ -89,18 +115,11 @@ class Assistant:
             grid_thws=inputs.get("grid_thws"),
         )
 
-    def continue_text(self, text: str) -> None:
-        """Print what follows plain text, with no chat format around it."""
-        self.stream_reply(self.tokenizer.encode(text, allow_special_tokens=False), parser_prefix=[])
-
     def stream_reply(self, token_ids: list[int], parser_prefix: list[int], **image_inputs: Tensor | None) -> Message:
         """Generate and print what follows these tokens. `parser_prefix` tells the parser which channel is open."""
         config = self.model.config.get_text_config()
-        max_context = config.max_position_embeddings
-        if len(token_ids) >= max_context:
-            raise ValueError(f"The prompt has {len(token_ids):,} tokens, and this model's context is {max_context:,}")
         limit = self.args.max_new_tokens or self.settings.default_reply_tokens(len(token_ids), DEFAULT_MAX_NEW_TOKENS)
-        max_new_tokens = min(limit, max_context - len(token_ids))
+        max_new_tokens = min(limit, self.max_context - len(token_ids))
         input_ids = torch.tensor([token_ids], device=self.model.device)
         parser = self.tokenizer.reply_parser(parser_prefix, self.settings.end_ids)
         unspellable_ids = list(range(len(self.tokenizer), config.vocab_size))  # The head may have rows to spare.

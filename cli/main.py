@@ -118,6 +118,7 @@ def add_model_options(command: argparse.ArgumentParser) -> None:
     add_memory_options(command)
     add = command.add_argument
     add("--model", default="demo", metavar="SOURCE", help=f"{SOURCE_HELP} (the default)")
+    add_revision(command)
     add("--backend", choices=["auto", "torch", "cpu", "triton"], default="auto")
     add("--device", default="cpu", help='"cpu" (the default), a GPU such as "cuda:0", or "auto"')
     add("--image-tokens", type=bounded(int, 1), metavar="N", help="scale images down to about N tokens")

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ..offload.budget import AMPLE_CHUNK_TOKENS, MIN_CHUNK_TOKENS
-from .source import find_checkpoint, load_model_from_args, load_processor
+from .source import find_checkpoint, load_model_from_args, load_processor, read_config
 
 try:
     import uvicorn
@@ -99,14 +99,13 @@ def listen(host: str, port: int) -> socket.socket:
 
 def build_server(args: argparse.Namespace, api_key: str | None) -> tuple[Engine, FastAPI]:
     """Load the model, and return the engine that runs it and the web application that feeds the engine."""
-    folder = find_checkpoint(args.model)
+    folder = find_checkpoint(args.model, args.revision)
     processor = load_processor(folder, args)
-    model = load_model_from_args(folder, args)
-
-    model_context = model.config.get_text_config().max_position_embeddings
+    model_context = read_config(folder).get_text_config().max_position_embeddings
     max_context = args.max_context or min(model_context, DEFAULT_MAX_CONTEXT)
     if max_context > model_context:
         raise ValueError(f"--max-context is {max_context:,}, and this model's context is {model_context:,}")
+    model = load_model_from_args(folder, args)
 
     # Each chunk of a prompt reads the weights on disk again, so a model that has any takes larger chunks.
     default_chunk = AMPLE_CHUNK_TOKENS if model.base_model.runtime.reads_from_disk else MIN_CHUNK_TOKENS

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,7 @@ from sample_pictures import noise
 
 from kimi_k3 import KimiK3ForCausalLM
 from kimi_k3.cli import container, prepare
+from kimi_k3.cli.serve import STOP_SIGNALS
 from kimi_k3.demo import MODEL
 
 REPO = "me/k3"
@@ -26,6 +28,7 @@ COMMANDS = {
     "inspect": ["inspect", REPO],
     "chat": ["chat", "--model", REPO],
     "generate": [*GENERATE, "--model", REPO],
+    "serve": ["serve", "--port", "0", "--model", REPO],
 }
 
 
@@ -33,6 +36,15 @@ COMMANDS = {
 def source(sighted, tmp_path):
     """A copy of the released layout with a tokenizer, which a test may change before it commits it."""
     return Path(shutil.copytree(sighted, tmp_path / "source"))
+
+
+@pytest.fixture(autouse=True)
+def own_signal_handlers():
+    """`serve` installs handlers that the other tests must not inherit."""
+    handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
+    yield
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
 
 
 def shards_of(folder):
@@ -118,6 +130,13 @@ def test_what_only_a_loaded_model_refuses_is_refused_before_any_weights_are_fetc
     (source / "generation_config.json").write_text('{"num_beams": 4}')
     hub.commit(source)
     assert "num_beams" in refusal(run, hub, *COMMANDS["generate"])
+
+
+def test_the_context_is_checked_before_any_weights_are_fetched(run, hub, source):
+    edit_config(source, max_position_embeddings=5)
+    hub.commit(source, "short")
+    for command in COMMANDS["generate"], COMMANDS["chat"], [*COMMANDS["serve"], "--max-context", "6"]:
+        assert "context is 5" in refusal(run, hub, *command, "--revision", "short")
 
 
 @pytest.mark.slow
@@ -312,7 +331,7 @@ def test_a_revision_is_used_and_its_commit_stays_pinned_when_the_branch_moves(ru
     assert "v2" in refusal(run, hub, "inspect", REPO, "--revision", "v2")
 
 
-@pytest.mark.parametrize("command", ["attach", "prepare", "inspect"])
+@pytest.mark.parametrize("command", COMMANDS)
 def test_a_folder_has_no_revisions(run, hub, command):
     for folder in MODEL, "demo":
         arguments = [folder if argument == REPO else argument for argument in COMMANDS[command]]

@@ -39,8 +39,9 @@ def settings_of(**stated):
 def test_with_the_released_config_the_command_draws_from_the_whole_distribution(stating, capsys, options):
     arguments = ["generate", "Hi", "--model", str(stating(RELEASED)), "--max-new-tokens", "4", "--backend", "torch"]
     assistant = Assistant(build_parser().parse_args(arguments + options))
+    assistant.load_model()
     torch.manual_seed(0)
-    assistant.continue_text("Hi")
+    assistant.stream_reply(assistant.encode_text("Hi"), parser_prefix=[])
     torch.manual_seed(0)
     prompt = assistant.tokenizer.encode("Hi", return_tensors="pt")
     output = assistant.model.generate(prompt, do_sample=True, temperature=1.0, top_k=0, max_new_tokens=4)
