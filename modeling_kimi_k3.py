@@ -11,7 +11,7 @@ from transformers.utils import can_return_tuple
 
 from .cache.model_cache import CacheUpdate
 from .configuration_kimi_k3 import KimiK3Config, KimiK3TextConfig
-from .inference.chunks import CallInputs, ChunkedCall, needs_chunks
+from .inference.chunks import CallInputs, ChunkedCall, may_need_gradients, needs_chunks
 from .inference.generation import KimiK3GenerationMixin
 from .inference.head import compute_logits, compute_loss, count_logits_bytes
 from .inference.passes import OPTIONAL_OUTPUTS, OutputCollector, is_last_layer_watched, prepare_pass
@@ -83,21 +83,22 @@ class KimiK3Model(KimiK3PreTrainedModel):
         if use_cache is None:
             use_cache = self.config.use_cache and not self.training
 
-        is_chunked = needs_chunks(self, inputs, cache, use_cache, collector, logits_bytes)
-        hidden_states = inputs.positions if is_chunked else inputs.embed(self)  # Each chunk is embedded by itself.
-        cu_seq_lens = kwargs.get("cu_seq_lens_q")
-        context, size = prepare_pass(
-            self, hidden_states, attention_mask, position_ids, cu_seq_lens, cache, use_cache, positions_needed
-        )
-        with CacheUpdate(cache):
-            if is_chunked:
-                output = ChunkedCall(self, inputs, context, collector, positions_needed).run()
-                self.runtime.host_memory.leave_room(size, logits_bytes)
-            else:
-                self.runtime.reserve(self, size)
-                output = self.run_pass(hidden_states, context, collector, positions_needed)
-            if context.cache is not None and not torch.compiler.is_compiling():
-                context.cache.append_tokens(inputs.cache_tokens(tokens).long(), context.sequences.token_mask)
+        with torch.set_grad_enabled(may_need_gradients(self, inputs, cache)):
+            is_chunked = needs_chunks(self, inputs, cache, use_cache, collector, logits_bytes)
+            hidden_states = inputs.positions if is_chunked else inputs.embed(self)  # Each chunk is embedded by itself.
+            cu_seq_lens = kwargs.get("cu_seq_lens_q")
+            context, size = prepare_pass(
+                self, hidden_states, attention_mask, position_ids, cu_seq_lens, cache, use_cache, positions_needed
+            )
+            with CacheUpdate(cache):
+                if is_chunked:
+                    output = ChunkedCall(self, inputs, context, collector, positions_needed).run()
+                    self.runtime.host_memory.leave_room(size, logits_bytes)
+                else:
+                    self.runtime.reserve(self, size)
+                    output = self.run_pass(hidden_states, context, collector, positions_needed)
+                if context.cache is not None and not torch.compiler.is_compiling():
+                    context.cache.append_tokens(inputs.cache_tokens(tokens).long(), context.sequences.token_mask)
         return MoeModelOutputWithPast(last_hidden_state=output, **{CACHE_KEY: context.cache}, **collector.as_tuples())
 
     def run_pass(

@@ -26,6 +26,7 @@ LATENTS = "latents"
 MISMATCHES = {
     "dtype": "another dtype",
     "model": "other weights or another config",
+    "attributes": "other settings in its modules",
     "adapter": "other adapters",
     "other_adapters": "other adapters",
 }

@@ -32,6 +32,20 @@ HASHED_SETTINGS = (
     "num_expert_group",
     "topk_group",
 )
+# The modules copy these from the config when they are built, and a user may have set them since.
+HASHED_ATTRIBUTES = (
+    "eps",
+    "gate_limit",
+    "up_limit",
+    "gate_lower_bound",
+    "scaling",
+    "top_k",
+    "num_groups",
+    "num_kept_groups",
+    "use_softmax",
+    "renormalize",
+    "scale",
+)
 VALUES_PER_CRC = 1 << 22
 # The sample of the packed experts is the first rows of a few in each layer.
 SAMPLED_EXPERTS = 16
@@ -53,6 +67,7 @@ class Digests(NamedTuple):
 
     model: Digest
     adapter: Digest  # It gets what PEFT keeps in a table of modules or of parameters, as it does LoRA's factors.
+    attributes: Digest  # It gets the settings as the modules have them now.
     other_adapters: Digest  # It gets what PEFT keeps in other ways, as it does trainable tokens.
 
 
@@ -65,7 +80,7 @@ def identify(model: PreTrainedModel, has_images: bool) -> dict[str, str]:
     base_model = peft.unwrap_model(model).base_model
     base_model.runtime.check_weights()
     settings = encode_settings(model.config.get_text_config())
-    digests = Digests(hashlib.sha256(settings), hashlib.sha256(), hashlib.sha256())
+    digests = Digests(hashlib.sha256(settings), hashlib.sha256(), hashlib.sha256(), hashlib.sha256())
     for path, root in root_modules(base_model, has_images).items():
         hash_module(digests, path, root)
     return {"dtype": str(model.dtype)} | {name: digest.hexdigest() for name, digest in digests._asdict().items()}
@@ -119,6 +134,7 @@ def encode_settings(config: KimiK3TextConfig) -> bytes:
 def hash_module(digests: Digests, path: str, module: nn.Module) -> None:
     """Add a module and all below it to the digests. Of a wrapper's adapters, only the active ones count."""
     hash_own_tensors(digests.model, path, module)
+    hash_attributes(digests.attributes, path, module)
     has_adapters = peft.is_adapter_wrapper(module)
     for name, child in module.named_children():
         if not has_adapters or name in WRAPPED_CHILDREN:
@@ -126,7 +142,7 @@ def hash_module(digests: Digests, path: str, module: nn.Module) -> None:
         elif peft.is_peft_layer(child):
             # The wrapper for trainable tokens holds a whole layer, and the embeddings lie inside that.
             other = digests.other_adapters
-            hash_module(Digests(other, other, other), path, child)
+            hash_module(Digests(other, other, other, other), path, child)
         else:
             hash_active_adapters(digests, f"{path}.{name}", module, child)
 
@@ -153,6 +169,13 @@ def hash_adapter(digest: Digest, path: str, module: nn.Module) -> None:
 def child_path(path: str, name: str) -> str:
     """Name a module's child. A wrapped module takes its wrapper's path, so that wrapping changes no hash."""
     return path if name in WRAPPED_CHILDREN else f"{path}.{name}"
+
+
+def hash_attributes(digest: Digest, path: str, module: nn.Module) -> None:
+    for name in HASHED_ATTRIBUTES:
+        value = vars(module).get(name)
+        if isinstance(value, int | float):
+            digest.update(f"{path}.{name} {float(value)}".encode())
 
 
 def hash_own_tensors(digest: Digest, path: str, module: nn.Module) -> None:

@@ -6,14 +6,13 @@ strength of a steering hook. So a model that runs such code has no version.
 """
 
 import functools
-import inspect
-import sys
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ..internals import peft
 from ..internals.torch import (
@@ -25,14 +24,14 @@ from ..internals.torch import (
     own_modules,
     own_parameters,
 )
+from ..internals.transformers import attention_implementation
+from ..internals.user_code import is_known_code, methods_of
 from ..offload.disk_tensor import DiskTensor
 from ..weights.banks import MatrixBank
 from ..weights.formats import PackedMatrix
 from ..weights.virtual_tensor import in_memory
 from .checksums import checksum_of
 
-# Their code keeps its state in the modules. Our own package's name differs in each copy of the remote code.
-KNOWN_PACKAGES = {__name__.partition(".")[0], "torch", "transformers", "peft", "bitsandbytes", *sys.stdlib_module_names}
 PLAIN_VALUES = (bool, int, float, str, torch.dtype, torch.device, type(None))
 
 Version = list[object]
@@ -63,7 +62,8 @@ def text_version(model: PreTrainedModel) -> Version | None:
     try:
         # What runs before the layers can change their input. What runs after them cannot change the cache.
         entry = describer.describe([model.forward, forward_pre_hooks(model)])
-        return [autocast, entry, describer.describe_modules([base_model])]
+        attention = describer.describe(ALL_ATTENTION_FUNCTIONS.get(attention_implementation(base_model.config)))
+        return [autocast, entry, attention, describer.describe_modules([base_model])]
     except UnknownState:
         return None
 
@@ -87,14 +87,7 @@ class Describer:
         if has_global_hooks():
             raise UnknownState
         modules = [module for root in roots for module in root.modules()]
-        classes = dict.fromkeys(base for module in modules for base in inspect.getmro(type(module)))
-        return [*map(self.describe_class, classes), *map(self.describe_module, modules)]
-
-    def describe_class(self, kind: type) -> object:
-        """List the methods, since any of them may have been patched."""
-        if not issubclass(kind, nn.Module):
-            return kind
-        return [self.describe_code(value) for value in vars(kind).values() if inspect.isfunction(value)]
+        return [*map(self.describe_code, methods_of(modules)), *map(self.describe_module, modules)]
 
     def describe_module(self, module: nn.Module) -> object:
         attributes = {name: value for name, value in vars(module).items() if name not in MODULE_ATTRIBUTES}
@@ -127,21 +120,16 @@ class Describer:
         layout = tensor.dtype, tensor.shape
         if isinstance(tensor, DiskTensor) and tensor.matrix.materialized is None:
             return layout, tensor.stride(), tensor.storage_offset(), Identity(tensor.matrix)
-        if tensor.is_meta or hasattr(tensor, "__tensor_flatten__"):  # Its values lie elsewhere, as a DTensor's do.
+        has_plain_bytes = tensor.layout == torch.strided and not tensor.is_meta
+        if not has_plain_bytes or hasattr(tensor, "__tensor_flatten__"):  # A DTensor's values lie elsewhere.
             raise UnknownState
         # Fused optimizers, and writes through `data` or numpy, leave no trace but the values themselves.
         return layout, checksum_of(self.ops, in_memory(tensor).as_subclass(Tensor))
 
     def describe_code(self, code: Callable[..., object]) -> object:
         """Describe something that the model may call, or raise if it is not from a known library."""
+        if not is_known_code(code):
+            raise UnknownState
         if isinstance(code, functools.partial):
             return self.describe([code.func, code.args, code.keywords])
-        if inspect.ismethod(code):
-            return self.describe_code(code.__func__)
-        # A decorator copies the `__module__` of the function that it wraps, but cannot copy its globals.
-        module_name = (
-            code.__globals__.get("__name__") if inspect.isfunction(code) else getattr(code, "__module__", None)
-        )
-        if str(module_name).partition(".")[0] not in KNOWN_PACKAGES:
-            raise UnknownState
-        return code, self.describe(getattr(code, "__wrapped__", None))
+        return getattr(code, "__func__", code)  # Each reading of a method makes a new bound one.

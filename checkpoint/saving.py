@@ -23,6 +23,7 @@ from ..offload.disk_tensor import DiskTensor
 from ..publisher import auto_map, upload_folder_for, without_transformers_copy
 from ..training.parallel import gather_on_first_rank, is_sharded
 from ..weights.headers import DTYPE_NAMES, CheckpointError, StoredTensor, read_index
+from ..weights.packed_tensor import PackedTensor
 from ..weights.virtual_tensor import in_memory
 from .matching import VISION_PREFIXES, list_names, match_tensors, update_packed_format
 from .quirks import restore_stored_shapes, strip_model_prefix
@@ -120,7 +121,7 @@ def write_checkpoint(
 
 def tensors_to_store(model: PreTrainedModel, state_dict: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Return a state dict as checkpoints have it: with tied weights only once, and with the shapes that were loaded."""
-    tensors = dict(state_dict)
+    tensors = {name: x.read() if isinstance(x, PackedTensor) else x for name, x in state_dict.items()}
     for name, source_name in model.all_tied_weights_keys.items():
         if model.get_parameter(name) is model.get_parameter(source_name):
             tensors.pop(name, None)

@@ -19,7 +19,8 @@ from transformers.integrations import is_deepspeed_zero3_enabled, is_fsdp_manage
 
 from ..cache.model_cache import CacheGroup, KimiK3Cache, caches_in, check_cache
 from ..cache.snapshots import UNKNOWN_ID
-from ..internals.torch import is_being_traced, is_hooked
+from ..internals.torch import is_being_traced
+from ..internals.user_code import runs_user_code
 from ..network.sequences import PassContext
 from ..offload.budget import MIN_CHUNK_TOKENS, PassSize
 from .passes import OutputCollector, is_last_layer_watched
@@ -82,6 +83,18 @@ class CallInputs:
 # Deciding
 
 
+def may_need_gradients(model: PreTrainedModel, inputs: CallInputs, cache: KimiK3Cache | CacheGroup | None) -> bool:
+    """Tell whether a call must have gradients enabled. A long one on a frozen model takes far less memory without."""
+    if not torch.is_grad_enabled():
+        return False
+    if is_being_traced() or inputs.positions.shape[:2].numel() <= MIN_CHUNK_TOKENS:
+        return True
+    if cache is not None or inputs.images is not None or inputs.positions.requires_grad:
+        return True
+    parts = list(model.children())
+    return any(weight.requires_grad for weight in model.parameters()) or runs_user_code(*parts) or is_sharded(model)
+
+
 def needs_chunks(
     model: PreTrainedModel,
     inputs: CallInputs,
@@ -125,10 +138,10 @@ def needs_chunks(
 def can_cut(model: PreTrainedModel, *modules: nn.Module) -> bool:
     """Tell whether these modules may be called several times in place of once.
 
-    With gradients that would save nothing. A hook may read or change particular rows and positions, so it must see
-    them all. And the ranks of a sharded model wait for each other in every call of a layer.
+    With gradients that would save nothing. A hook, or a user's own module, may read or change particular rows and
+    positions, so it must see them all. And the ranks of a sharded model wait for each other in every call of a layer.
     """
-    if torch.is_grad_enabled() or any(is_hooked(part) for module in modules for part in module.modules()):
+    if torch.is_grad_enabled() or runs_user_code(*modules):
         return False
     return not is_sharded(model)
 
@@ -186,7 +199,7 @@ class ChunkedCall:
         self.memory = model.runtime.host_memory
         self.context = context
         self.collector = collector
-        if any(map(is_hooked, model.embed_tokens.modules())):
+        if runs_user_code(model.embed_tokens):
             inputs = CallInputs(None, inputs.embed(model), None)
         self.inputs = inputs
         self.rows, self.tokens, _ = inputs.positions.shape

@@ -103,6 +103,11 @@ def make_wrapper_subclass(cls: type[Tensor], shape: Sequence[int], **layout: Any
     return Tensor._make_wrapper_subclass(cls, shape, **layout)  # type: ignore[arg-type]
 
 
+def refuse_raw_writes(wrapper: Tensor) -> None:
+    """Make torch's C++ code raise where it would write through a wrapper's null address, as `apply_` does."""
+    torch._C._set_throw_on_mutable_data_ptr(wrapper)
+
+
 @contextlib.contextmanager
 def subclasses_ignored() -> Iterator[None]:
     """Run torch's functions without calling the `__torch_function__` of their arguments again."""

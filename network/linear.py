@@ -15,7 +15,7 @@ from ..offload.disk_tensor import DiskTensor
 from ..ops.dispatch import Ops
 from ..weights.formats import Format, PackedMatrix, TensorSpecs, as_bytes
 from ..weights.packed_tensor import state_tensors
-from ..weights.virtual_tensor import VirtualTensor
+from ..weights.virtual_tensor import VirtualTensor, in_memory
 
 HOW_TO_MERGE = "Use model.merge_adapters(), which checks what rounding would do to it"
 
@@ -215,9 +215,16 @@ def changed_tensors(
             report.missing_keys.append(name)
         elif tensor.dtype != dtype or tensor.shape != shape:
             report.errors.append(f"{name} must be {str(dtype).removeprefix('torch.')} of the shape {list(shape)}")
-        elif name not in current or not torch.equal(tensor.cpu(), current[name].cpu()):
+        elif name not in current or not is_equal(in_memory(tensor), current[name]):
             changed[name] = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
     return changed
+
+
+def is_equal(first: Tensor, second: Tensor) -> bool:
+    """Compare two tensors of one shape. A model's own state dict is known by its addresses, without being read."""
+    if first.data_ptr() == second.data_ptr() and first.stride() == second.stride():
+        return True
+    return torch.equal(first.cpu(), second.cpu())
 
 
 def projection(in_features: int, out_features: int) -> nn.Linear:

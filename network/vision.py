@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ..configuration_kimi_k3 import MERGE_SIZE, require
-from ..internals.torch import is_hooked
+from ..internals.user_code import runs_user_code
 from .layers import RMSNorm
 from .linear import project, projection
 
@@ -201,9 +201,9 @@ def attend_within_images(qkv: Tensor, patch_counts: list[int]) -> Tensor:
 
 
 def can_take_slices(module: nn.Module) -> bool:
-    """Tell whether working on slices of the patches would save memory on the host, and no hook would see it."""
+    """Tell whether working on slices of the patches would save memory on the host, and no user's code would see it."""
     is_on_host = all(weight.is_cpu for weight in module.parameters())
-    return is_on_host and not torch.is_grad_enabled() and not any(map(is_hooked, module.modules()))
+    return is_on_host and not torch.is_grad_enabled() and not runs_user_code(module)
 
 
 def map_slices(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from ..ops.dispatch import Ops
 from ..ops.gradients import weight_gradient
 from ..weights.formats import Format, PackedMatrix
 from ..weights.headers import DTYPES, StoredTensor
-from ..weights.mappings import MIN_PRIVATE_MAP_BYTES, map_bytes
+from ..weights.mappings import MIN_PRIVATE_MAP_BYTES, has_spare_descriptors, map_bytes
 from .direct_reads import ShardFile
 from .disk_slots import Block, Extent, ReadAhead, Slot, SlotRing, slot_size_for
 
@@ -156,7 +156,7 @@ class DiskMatrix:
             (entry,) = self.entries
             self.shards[0].watched.check()
             with torch.inference_mode(False):  # It may be trained later.
-                if can_be_mapped(entry, self.dtype):
+                if can_be_mapped(entry, self.dtype) and has_spare_descriptors():
                     # Savers take every weight's address at once, and the system can drop mapped pages again.
                     self.materialized = self.rows(0, self.shape[0]).view(self.shape)
                 else:

@@ -11,6 +11,7 @@ import warnings
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 
+import psutil
 import torch
 from torch import Tensor
 
@@ -24,6 +25,8 @@ MIN_PRIVATE_MAP_BYTES = 1 << 20
 
 # This keeps a shard open, and so under watch, for as long as any part of it is mapped.
 mapped_shards: weakref.WeakKeyDictionary[mmap.mmap, OpenShard] = weakref.WeakKeyDictionary()
+# These are the shards that are mapped whole and read-only, by the address of that mapping.
+shards_by_address: weakref.WeakValueDictionary[int, OpenShard] = weakref.WeakValueDictionary()
 
 
 def ask_for_large_pages(mapping: mmap.mmap) -> None:
@@ -40,6 +43,18 @@ def map_bytes(shard: OpenShard, entry: StoredTensor, access: int) -> memoryview:
     mapped_shards[mapping] = shard
     ask_for_large_pages(mapping)
     return memoryview(mapping)[entry.start - aligned_start :]
+
+
+def check_shard_of(packed_bytes: Tensor) -> None:
+    """Raise if these lie in a shard that has been written to."""
+    shard = shards_by_address.get(packed_bytes.untyped_storage().data_ptr())
+    if shard is not None:
+        shard.check()
+
+
+def has_spare_descriptors() -> bool:
+    """Tell whether the process uses less than half of its file descriptors. On Windows, mappings take none."""
+    return os.name == "nt" or 2 * psutil.Process().num_fds() < os.sysconf("SC_OPEN_MAX")
 
 
 class Mappings:
@@ -110,6 +125,7 @@ class ReadOnlyFiles:
             # torch warns that it has no read-only tensors.
             with warnings.catch_warnings(action="ignore", category=UserWarning):
                 self.mapped[path] = torch.frombuffer(view, dtype=torch.uint8)
+            shards_by_address[self.mapped[path].data_ptr()] = self.mappings.shard(path)
         return self.mapped[path]
 
     def rows(self, name: str, entry: StoredTensor) -> Tensor:

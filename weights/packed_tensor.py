@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ..internals.torch import OpOverload
 from .formats import Format, PackedMatrix, Shape, as_bytes
+from .mappings import check_shard_of
 from .virtual_tensor import VirtualTensor
 
 PARTS = ("codes", "scales")  # These fields of a `PackedMatrix` are in the order of its tensors in a checkpoint.
@@ -43,6 +44,7 @@ class PackedPart:
     def values(self) -> Tensor:
         """Return the module's current tensor, with a storage that holds nothing else. It is only for reading."""
         data: Tensor = getattr(self.holder.get(), self.part)
+        check_shard_of(data)
         if self.last_read is None or self.last_read[0].data_ptr() != data.data_ptr():
             start = data.storage_offset()
             storage = data.untyped_storage()[start : start + data.nbytes]
@@ -69,6 +71,9 @@ class PackedPart:
 class ReadOnlyStorage(torch.UntypedStorage):
     """The storage of a `PackedTensor`, which savers look at."""
 
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        return torch.UntypedStorage(*args, **kwargs)  # torch makes a copy of a storage by calling its class.
+
     def refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise ValueError("The storage of packed weights is read-only. Write to the tensor itself, as with copy_")
 
@@ -94,22 +99,28 @@ class PackedTensor(VirtualTensor):
                 )
         return super().__torch_dispatch__(func, types, args, kwargs)
 
-    def in_place(self) -> Tensor:
+    def read(self) -> Tensor:
         """Return an ordinary tensor on the module's own bytes, which nothing may write to."""
-        return self.view_of(self.matrix.values())
+        values = self.matrix.values()
+        return values if self.is_whole() else self.view_of(values)
 
     def data_ptr(self) -> int:
-        return self.in_place().data_ptr()
+        return self.read().data_ptr()
 
     def untyped_storage(self) -> torch.UntypedStorage:
-        storage = self.matrix.values().untyped_storage()[:]
+        storage = self.matrix.values().untyped_storage()
         storage.__class__ = ReadOnlyStorage
         return storage
 
     def numpy(self, **options: bool) -> np.ndarray:
-        array = self.in_place().numpy(**options)
+        array = self.clone().numpy(**options)  # `torch.from_numpy` would not heed the flag.
         array.flags.writeable = False
         return array
+
+    def refuse_alias(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise ValueError("The memory of packed weights cannot be shared. Clone the tensor first")
+
+    storage = __dlpack__ = refuse_alias
 
     def __copy__(self) -> Self:
         return type(self)(self.matrix, self)
@@ -119,7 +130,7 @@ class PackedTensor(VirtualTensor):
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         """Pickle the values, as an ordinary tensor."""
-        return self.in_place().__reduce_ex__(protocol)
+        return self.read().__reduce_ex__(protocol)
 
 
 def state_tensors(holder: MatrixHolder, format: Format, shape: Shape, device: torch.device) -> dict[str, Tensor]:

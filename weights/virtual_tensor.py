@@ -17,10 +17,14 @@ from ..internals.torch import (
     OpOverload,
     is_composite,
     make_wrapper_subclass,
+    refuse_raw_writes,
     tree_leaves,
     tree_map_only,
     written_arguments,
 )
+
+# Their results are views, although their schemas do not say so.
+UNDECLARED_VIEWS = (torch.ops.aten.unsafe_split, torch.ops.aten.unsafe_split_with_sizes)
 
 
 class RowSource(Protocol):
@@ -57,6 +61,7 @@ class VirtualTensor(Tensor):
             dtype=like.dtype,
             device=matrix.device,
         )
+        refuse_raw_writes(tensor)
         tensor.matrix = matrix
         return tensor
 
@@ -115,7 +120,7 @@ class VirtualTensor(Tensor):
         # Views and moves to the meta device need no values.
         first, *others = args
         if isinstance(first, VirtualTensor):
-            if func.is_view:
+            if func.is_view or func.overloadpacket in UNDECLARED_VIEWS:
                 views = func(first.on_meta(), *others, **kwargs)
                 with torch.inference_mode(first.is_inference()):
                     return tree_map_only(Tensor, lambda view: type(first)(first.matrix, view), views)

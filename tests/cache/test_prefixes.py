@@ -8,6 +8,9 @@ import pytest
 import torch
 from helpers import assert_equal, greedy, load, random_ids
 from peft import LoraConfig, PromptTuningConfig, get_peft_model
+from transformers import AttentionInterface
+
+from kimi_k3.network.mla import eager_attention
 
 
 def chat(model, messages):
@@ -183,6 +186,15 @@ def test_code_of_the_users_own_gets_cold_runs(checkpoint, monkeypatch, how):
             assert_equal(first_logits(model, ids, prefixes=store), first_logits(model, ids))
     assert store.reused_tokens == 0
     assert reused(model, store, ids) == 19
+
+
+def test_an_attention_function_of_the_users_own_gets_cold_runs(checkpoint, monkeypatch):
+    monkeypatch.setitem(
+        AttentionInterface._global_mapping, "mine", lambda *args, **kwargs: eager_attention(*args, **kwargs)
+    )
+    model, ids = load(checkpoint(), attn_implementation="mine"), random_ids(1, 20)
+    store = model.prefix_store()
+    assert [reused(model, store, ids) for _ in range(2)] == [0, 0]
 
 
 def test_the_vision_tower_counts_for_prompts_with_images(checkpoint):

@@ -144,7 +144,13 @@ def test_a_loaded_cache_does_not_depend_on_its_file(model, saved):
 def test_a_file_from_another_model_is_refused(saved, checkpoint):
     changed = load(checkpoint())
     changed.base_model.layers[5].self_attn.o_proj.weight.data[77, 3] += 0.01
-    others = {"other weights": changed, "another dtype": load(checkpoint(), torch.bfloat16)}
+    fewer_experts = load(checkpoint())
+    fewer_experts.base_model.layers[2].block_sparse_moe.gate.top_k = 1
+    others = {
+        "in its modules": fewer_experts,
+        "other weights": changed,
+        "another dtype": load(checkpoint(), torch.bfloat16),
+    }
     for reason, other in (others | {"another config": load(checkpoint(rms_norm_eps=1e-3))}).items():
         with pytest.raises(ValueError, match=reason):
             KimiK3Cache.load(saved, other)
@@ -212,7 +218,8 @@ def test_the_experts_are_read_once_until_their_files_change(copied, tmp_path, mo
     assert len(reads) == 9 * 3
 
 
-def test_the_experts_hash_in_files_of_version_2_does_not_change(model):
+def test_the_identity_in_files_of_version_2_does_not_change(model):
+    assert identify(model, has_images=True)["attributes"] == "658374793aecfbaeea9b80d70f68a5d0ddb97c500e4d817931eafb493a69f531"
     assert (
         expert_hashes.hash_experts(model.base_model)
         == "edec28a51a581df674ea5da266a69bc0e1bb2b9e4bdc2473a431e9e811e29e0e"

@@ -167,6 +167,28 @@ def test_hooks_and_gradients_see_one_pass(tight, passes):
     assert passes == [(2, 40)]
 
 
+def test_a_module_of_the_users_own_sees_one_pass(folder, passes):
+    model = load_tight(folder)
+
+    class Steering(torch.nn.Sequential):
+        def forward(self, x):
+            return super().forward(x).flip(1)
+
+    model.base_model.layers[0].mlp = Steering(model.base_model.layers[0].mlp)
+    logits(model, random_ids(2, 40))
+    assert passes == [(2, 40)]
+
+
+def test_a_frozen_model_is_cut_with_gradients_enabled(folder, roomy, passes):
+    model, ids = load_tight(folder).requires_grad_(False), random_ids(2, 40)
+    with torch.enable_grad():
+        found = model(ids).logits
+        assert len(passes) > 1
+        embeds = model.get_input_embeddings()(ids).requires_grad_()
+        assert model(inputs_embeds=embeds).logits.requires_grad
+    assert_equal(found, logits(roomy, ids))
+
+
 @pytest.mark.slow
 def test_the_head_and_its_adapter_take_a_few_positions_at_a_time(folder, monkeypatch):
     def adapted(model):

@@ -45,6 +45,13 @@ def test_an_edit_in_place_is_an_error(checkpoint, tmp_path, monkeypatch, preset,
     model.close()
 
 
+def test_other_savers_do_not_read_a_shard_that_was_cut_short(copied, tmp_path):
+    model = load(copied)
+    os.truncate(copied / "model-00002-of-000011.safetensors", 5000)
+    with pytest.raises(OSError, match="cut short"):
+        torch.save(model.state_dict(), tmp_path / "file")
+
+
 def test_a_shard_is_followed_under_other_names(copied, tmp_path):
     model, name = load(copied), "model-00002-of-000011.safetensors"
     before = logits(model, IDS)

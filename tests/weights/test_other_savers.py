@@ -41,7 +41,7 @@ def with_accelerate(source, target, folder):
 
 
 def with_distributed_checkpoint(source, target, folder):
-    dcp.save(get_model_state_dict(source), checkpoint_id=folder)
+    dcp.async_save(get_model_state_dict(source), checkpoint_id=folder).result()
     state = get_model_state_dict(target)
     dcp.load(state, checkpoint_id=folder)
     set_model_state_dict(target, state)

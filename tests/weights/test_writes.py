@@ -17,7 +17,7 @@ WRITES = [
     lambda x: torch.minimum(x, x.flip(0), out=x),
     lambda x: torch._foreach_zero_([x[:1], x[-1:]]),
     lambda x: copy.copy(x).zero_(),
-    lambda x: torch.from_dlpack(x).zero_(),
+    lambda x: x.unsafe_chunk(2)[0].zero_(),
 ]
 
 
@@ -81,6 +81,15 @@ def test_what_cannot_take_effect_says_what_to_do(prepared):
         "is_floating_point": [lambda: codes.copy_(0.9 * codes + 0.1 * codes)],
         "read-only": [lambda: codes.numpy().fill(0), lambda: codes.untyped_storage().fill_(0)],
         "Clone the tensor": [codes.t_, lambda: torch.empty(0, dtype=torch.uint8).set_(codes)],
+        "Clone the tensor first": [
+            lambda: torch.from_dlpack(codes),
+            lambda: codes.storage().fill_(0),
+        ],
+        "Cannot access data pointer": [
+            lambda: torch.from_dlpack(torch.utils.dlpack.to_dlpack(codes)).zero_(),
+            lambda: codes.apply_(lambda _: 0),
+            lambda: setattr(other := torch.empty(0, dtype=torch.uint8), "data", codes) or other.zero_(),
+        ],
         "float checkpoint": [
             lambda: head.weight.data.mul_(2),
             lambda: setattr(head, "weight", torch.nn.Parameter(torch.zeros(head.weight.shape))),
@@ -88,7 +97,7 @@ def test_what_cannot_take_effect_says_what_to_do(prepared):
     }
     for words, writes in refusals.items():
         for write in writes:
-            with pytest.raises(ValueError, match=words):
+            with pytest.raises((ValueError, RuntimeError), match=words):
                 write()
     assert torch.equal(logits(model, IDS), before)
 
