@@ -23,6 +23,7 @@ from .network.layers import RMSNorm, mix_residuals, residual_scorer
 from .network.linear import projection
 from .network.sequences import PassContext
 from .network.vision import Projector, VisionSizes, VisionTower
+from .offload.graph_breaks import move_pass
 from .pretrained import KimiK3PreTrainedModel
 from .training.image_labels import refuse_counted_placeholders, without_placeholders
 
@@ -124,8 +125,7 @@ class KimiK3Model(KimiK3PreTrainedModel):
         for layer in layers:
             layer_context = context
             if self.runtime.spans_devices:
-                hidden_states = hidden_states.to(layer.device)
-                residual_blocks = [block.to(layer.device) for block in residual_blocks]
+                *residual_blocks, hidden_states = move_pass([*residual_blocks, hidden_states], layer.device)
                 layer_context = context.to(layer.device)
 
             layer_input = hidden_states
@@ -139,7 +139,7 @@ class KimiK3Model(KimiK3PreTrainedModel):
 
         candidates = last_positions((*residual_blocks, hidden_states), num_kept)
         if self.runtime.spans_devices:
-            candidates = [candidate.to(self.norm.weight.device) for candidate in candidates]
+            candidates = move_pass(candidates, self.norm.weight.device)
         output = self.norm(mix_residuals(candidates, self.output_attn_res_norm, self.output_attn_res_proj))
         if collector is not None:
             collector.add(hidden_states=output)

@@ -250,15 +250,6 @@ class LatentLayer(LayerCache, DynamicLayer):
         self.advance(tokens)
         return latents
 
-    def append_at(self, parts: Sequence[Tensor], position: Tensor) -> Tensor:
-        """Do `append` for a static step. Return the whole buffer `[batch, capacity, channels]`."""
-        self.make_room(1)
-        assert self.buffer is not None
-        new_latents = torch.cat(list(parts), dim=-1).to(self.buffer.dtype)
-        latents = self.buffer[:, 0].index_copy_(1, position, new_latents)
-        self.advance(1)
-        return latents
-
     def make_room(self, tokens: int) -> Sequence[Tensor]:
         """Return the latents `[batch, length + tokens, channels]`, whose last `tokens` are not written yet."""
         assert self.buffer is not None

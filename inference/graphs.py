@@ -1,194 +1,167 @@
-"""A decoding step on a GPU as CUDA graphs. Where a layer must fetch experts, one graph ends and the next begins."""
+"""A static step as CUDA graphs. Where a layer must fetch experts, or lies on another GPU, a new graph begins.
+
+A capture is made in a dry run, which leaves the caches as they were. So it can be checked against a plain dry run, and
+a capture that fails, as for lack of memory, costs nothing but time.
+"""
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from ..cache.model_cache import KimiK3Cache, caches_in
+from ..cache.static_step import StaticStep, Tables
 from ..network.experts import FloatExperts
+from ..network.moe import LatentMoE
+from ..network.router import TokenDispatcher
 from ..network.sequences import PassContext, Sequences
 from ..offload.graph_breaks import GRAPH_BREAKER, Work
 from ..ops.backends import logger
 from ..ops.triton_backend import FALLBACK_REASONS
 from .guards import Guards
 
-MAX_CAPTURES = 4
+MAX_CAPTURES = 64
 # A capture whose relative error is above this is broken. Less can come from an expert that the CPU computed in only
 # one of the two runs that are compared.
 MAX_CAPTURE_ERROR = 0.5
 
-
-class StepInputs(NamedTuple):
-    """All that differs between two static steps on one cache. `key_mask` is as long as the buffers of latents."""
-
-    hidden_states: Tensor
-    position: Tensor
-    key_mask: Tensor | None
+Pools = Mapping[torch.device, tuple[int, int]]
 
 
-def run_step(model: PreTrainedModel, cache: KimiK3Cache, inputs: StepInputs) -> Tensor:
-    """Run the layers for one token in each row, in a way that depends on nothing but `inputs` and the cache."""
-    token_mask = None if inputs.key_mask is None else inputs.key_mask.index_select(1, inputs.position)
-    sequences = Sequences(token_mask=token_mask, key_mask=inputs.key_mask, position=inputs.position)
-    return model.run_layers(inputs.hidden_states, PassContext(sequences, cache))
+def run_in_python(model: PreTrainedModel, hidden_states: Tensor, context: PassContext) -> Tensor:
+    """Run the layers of any pass without a recording."""
+    step = context.step
+    if step is not None:
+        step.begin()
+        context = PassContext(context.sequences, step.as_cache(step.tables))
+    return model.run_layers(hidden_states, context)
+
+
+def run_step(model: PreTrainedModel, step: StaticStep, hidden_states: Tensor, tables: Tables) -> Tensor:
+    """Run the layers in a way that depends on nothing but the contents of `hidden_states` and `tables`."""
+    return model.run_layers(hidden_states, PassContext(Sequences(is_static=True), step.as_cache(tables)))
 
 
 class Capture:
-    """One step's graphs, with the Python work between them.
+    """One step's graphs, with the Python work between them. It is the `GraphBreaker` while it is being made."""
 
-    Making it also runs the step once, on the current stream, which must not be the default one.
-    """
-
-    def __init__(self, step: Callable[[StepInputs], Tensor], inputs: StepInputs) -> None:
-        key_mask = None if inputs.key_mask is None else inputs.key_mask.clone()
-        self.inputs = StepInputs(inputs.hidden_states.clone(), inputs.position.clone(), key_mask)
-        self.pool = torch.cuda.graph_pool_handle()
+    def __init__(self, model: PreTrainedModel, step: StaticStep, hidden_states: Tensor, pools: Pools) -> None:
+        self.hidden_states = hidden_states.clone()
+        self.tables = step.dry_tables()
+        self.pools = pools
+        self.device = hidden_states.device
         self.pieces: list[Callable[[], object]] = []
-        self.open_graph: torch.cuda.CUDAGraph | None = None
-        self.begin_graph()
-        token = GRAPH_BREAKER.set(self.break_graph)
+        self.capturing = contextlib.ExitStack()
+        token = GRAPH_BREAKER.set(self)
         try:
-            self.output = step(self.inputs)
+            with self.capturing:
+                self.begin_graph()
+                self.output = run_step(model, step, self.hidden_states, self.tables)
+                self.end_graph()
         finally:
             GRAPH_BREAKER.reset(token)
-            self.end_graph()
 
     def begin_graph(self) -> None:
-        self.open_graph = torch.cuda.CUDAGraph()
-        self.open_graph.capture_begin(self.pool, capture_error_mode="thread_local")
+        # The default stream cannot be captured. Nothing runs on the other one, so the two need not wait for each other.
+        self.capturing.enter_context(torch.cuda.stream(capture_stream(self.device)))
+        self.graph = torch.cuda.CUDAGraph()
+        with torch.inference_mode(False):  # torch makes tensors for its generator here, which later captures write to.
+            self.graph.capture_begin(self.pools[self.device], capture_error_mode="thread_local")
+        self.capturing.callback(self.graph.capture_end)
 
     def end_graph(self) -> None:
-        graph = self.open_graph
-        if graph is not None:
-            self.open_graph = None
-            graph.capture_end()
-            self.pieces.append(graph.replay)
-            graph.replay()  # Capturing has only noted the kernels, and what follows needs their results.
+        self.capturing.close()
+        self.pieces.append(self.graph.replay)
+        self.graph.replay()  # Capturing has only noted the kernels, and what follows needs their results.
 
-    def break_graph(self, work: Work) -> Tensor:
+    def run(self, work: Work) -> Tensor:
         self.end_graph()
         result = work()
         self.pieces.append(lambda: result.copy_(work()))  # The next graph reads the result at this address.
         self.begin_graph()
         return result
 
-    def replay(self, inputs: StepInputs) -> None:
-        for own, given in zip(self.inputs, inputs, strict=True):
-            if own is not None and given is not None:
-                own.copy_(given)
+    def move(self, tensors: Sequence[Tensor], device: torch.device) -> list[Tensor]:
+        self.end_graph()
+        moved = [tensor.to(device) for tensor in tensors]
+        self.pieces += [functools.partial(target.copy_, source) for target, source in zip(moved, tensors, strict=True)]
+        self.device = device
+        self.begin_graph()
+        return moved
+
+    def replay(self, hidden_states: Tensor, tables: Tables) -> Tensor:
+        self.hidden_states.copy_(hidden_states)
+        for gpu, table in tables.items():
+            self.tables[gpu].copy_(table)
         for piece in self.pieces:
             piece()
+        return self.output.clone()  # Another capture may use the output's memory.
 
 
 class GraphRecorder:
-    """The `Recorder` for a GPU. It takes static steps, and each capture is for the addresses of one cache."""
+    """The `Recorder` for GPUs. It has a capture for each number of sequences, and they share one pool on each GPU."""
 
     def __init__(self) -> None:
-        self.captures: dict[object, Capture] = {}
-        self.can_capture: dict[object, bool] = {}  # This is by a step's shapes, for those that have been tried.
+        self.captures: OrderedDict[object, Capture] = OrderedDict()  # The least recently used comes first.
+        self.pools: Pools = defaultdict(torch.cuda.graph_pool_handle)
+        self.failed_keys: set[object] = set()
         self.last_key: object = None
 
     def accepts(self, model: PreTrainedModel, hidden_states: Tensor, context: PassContext) -> bool:
-        assert context.cache is not None
-        return context.sequences.position is not None and not caches_in(context.cache)[0].awaits_marks
+        # An op that has fallen back on torch may wait for the GPU.
+        if context.step is None or not context.step.is_whole or FALLBACK_REASONS:
+            return False
+        return model.norm.weight.is_cuda
 
     def run(self, model: PreTrainedModel, hidden_states: Tensor, context: PassContext, guards: Guards) -> Tensor:
-        # torch's grouped products wait for the GPU, and a capture that fails may leave CUDA's generator unusable.
-        if FloatExperts in guards.classes or FALLBACK_REASONS:
-            return model.run_layers(hidden_states, context)
-
-        assert context.cache is not None and context.sequences.position is not None
-        (cache,) = caches_in(context.cache)
-        for layer in cache.layers:
-            layer.make_room(1)
-        capacities = [layer.buffer.shape[2] for layer in cache.mla_layers().values() if layer.buffer is not None]
-        key_mask = context.sequences.key_mask_for_buffer(max(capacities, default=cache.get_seq_length() + 1))
-        inputs = StepInputs(hidden_states, context.sequences.position, key_mask)
-
-        shapes = hidden_states.shape, hidden_states.dtype, key_mask is None, torch.is_inference_mode_enabled()
-        addresses = [(x.data_ptr(), x.shape, x.stride()) for layer in cache.layers for x in layer.tensors()]
-        key = (shapes, None if key_mask is None else key_mask.shape, *addresses)
-        # Only a cache that has stayed put is captured. Beams move at every step, and the first step compiles kernels.
-        is_repeated = key == self.last_key
+        step = context.step
+        assert step is not None
+        key = hidden_states.shape, hidden_states.dtype, frozenset(step.layouts), torch.is_inference_mode_enabled()
+        # A capture costs two more steps, so a size that comes only once gets none.
+        if key == self.last_key and key not in self.captures and key not in self.failed_keys:
+            is_captured = not any(map(waits_for_gpu, guards.modules)) and self.capture(model, step, hidden_states, key)
+            if not is_captured:
+                self.failed_keys.add(key)
         self.last_key = key
-        if not self.can_capture.get(shapes, True) or not (is_repeated or key in self.captures):
-            return run_step(model, cache, inputs)
 
-        with torch.cuda.device(hidden_states.device):
-            if key in self.captures:
-                return replay(self.captures[key], cache, inputs).clone()
-            with on_side_stream():
-                output = self.capture(model, cache, inputs, key, shapes)
-            return output.clone()
+        if key not in self.captures:
+            return run_in_python(model, hidden_states, context)
+        self.captures.move_to_end(key)
+        step.begin()
+        return self.captures[key].replay(hidden_states, step.tables)
 
-    def capture(
-        self, model: PreTrainedModel, cache: KimiK3Cache, inputs: StepInputs, key: object, shapes: object
-    ) -> Tensor:
-        """Run a step while capturing it.
-
-        A model's first capture is checked against a plain step on a copy of the cache, which stands in if it fails.
-        """
-        twin = None
-        expected = None
-        if not any(self.can_capture.values()):
-            try:
-                twin = cache.branch()
-                expected = run_step(model, twin, inputs)
-            except torch.OutOfMemoryError as error:
-                self.give_up(shapes, error)
-                twin = None
-            if expected is None:  # This comes after the handler, whose traceback would keep the copy in memory.
-                return run_step(model, cache, inputs)
-
+    def capture(self, model: PreTrainedModel, step: StaticStep, hidden_states: Tensor, key: object) -> bool:
+        """Try to capture a step, and tell whether that worked."""
+        # This also compiles and tunes the kernels, which cannot be done inside a capture.
+        expected = run_step(model, step, hidden_states, step.dry_tables())
+        if not self.captures:
+            self.pools = defaultdict(torch.cuda.graph_pool_handle)  # A pool ends with its last graph.
+        # Inside a capture, torch's allocator cannot take back the memory that it has cached, or that of ended pools.
+        torch.cuda.empty_cache()
         try:
-            capture = Capture(functools.partial(run_step, model, cache), inputs)
-            if expected is not None and not (capture.output - expected).norm() <= MAX_CAPTURE_ERROR * expected.norm():
+            capture = Capture(model, step, hidden_states, self.pools)
+            if not (capture.output - expected).norm() <= MAX_CAPTURE_ERROR * expected.norm():
                 raise ArithmeticError("the result differs from a plain step's")
         except (RuntimeError, ArithmeticError) as error:
-            self.give_up(shapes, error)
-            if twin is None or expected is None:
-                raise
-            cache.layers = twin.layers
-            return expected
-
-        self.can_capture[shapes] = True
+            logger.warning_once(f"Decoding without CUDA graphs, which is slower ({type(error).__name__}: {error})")
+            return False
         self.captures[key] = capture
         if len(self.captures) > MAX_CAPTURES:
-            del self.captures[next(iter(self.captures))]
-        return capture.output
-
-    def give_up(self, shapes: object, error: Exception) -> None:
-        logger.warning_once(f"Decoding without CUDA graphs, which is slower ({type(error).__name__}: {error})")
-        self.can_capture[shapes] = False
+            self.captures.popitem(last=False)
+        return True
 
 
-def replay(capture: Capture, cache: KimiK3Cache, inputs: StepInputs) -> Tensor:
-    # The first layer is flagged first and counted last, so that an interruption anywhere shows in the cache.
-    cache.layers[0].is_changing = True
-    capture.replay(inputs)
-    for layer in reversed(cache.layers):
-        layer.advance(1)
-    return capture.output
-
-
-@contextlib.contextmanager
-def on_side_stream() -> Iterator[None]:
-    """Leave the default stream, which cannot be captured."""
-    stream = side_stream(torch.cuda.current_device())
-    torch.cuda.synchronize()
-    try:
-        with torch.cuda.stream(stream):
-            yield
-    finally:
-        torch.cuda.synchronize()
+def waits_for_gpu(module: nn.Module) -> bool:
+    """Float experts wait to learn which ones were chosen, and expert parallelism to learn the ranks' tokens."""
+    if isinstance(module, LatentMoE):
+        return type(module.dispatcher) is not TokenDispatcher
+    return isinstance(module, FloatExperts)
 
 
 @functools.cache
-def side_stream(device: int) -> torch.cuda.Stream:
+def capture_stream(device: torch.device) -> torch.cuda.Stream:
     """Return the same stream every time, since cuBLAS keeps a workspace for each."""
     return torch.cuda.Stream(device)

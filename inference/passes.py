@@ -83,7 +83,7 @@ def prepare_pass(
     if attention_mask is None and caches and caches[0].is_padded:
         attention_mask = F.pad(caches[0].attention_mask, (0, tokens), value=1)
 
-    is_decoding = tokens == 1 and num_cached and group_counts is None and not caches[0].is_croppable
+    is_decoding = tokens == len(caches) and lengths[-1] and not any(member.is_croppable for member in caches)
     if is_decoding and cu_seq_lens is None and has_static_steps(model, hidden_states):
         sequences = Sequences.for_static_step(hidden_states, num_cached, attention_mask)
     else:

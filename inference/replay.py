@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 
 from ..internals.torch import has_global_hooks, is_being_traced
 from ..network.sequences import PassContext
-from .graphs import GraphRecorder
+from .graphs import GraphRecorder, run_in_python
 from .guards import Guards, is_replayable
 from .tapes import TapeRecorder
 
@@ -48,7 +48,7 @@ class Replayer:
                     return self.recorder_for(hidden_states).run(model, hidden_states, context, guards)
             finally:
                 self.lock.release()
-        return model.run_layers(hidden_states, context)
+        return run_in_python(model, hidden_states, context)
 
     def recorder_for(self, hidden_states: Tensor) -> Recorder:
         return self.graphs if hidden_states.is_cuda else self.tapes

@@ -8,7 +8,11 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from ..cache.static_step import StaticStep
+from ..internals.torch import is_being_traced
 from ..network.experts import PackedExperts
+from ..network.kda import KimiDeltaAttention
+from ..network.mla import LatentAttention
 from ..network.sequences import PassContext
 from ..offload.budget import AMPLE_CHUNK_TOKENS, PassSize
 from ..offload.gpu_memory import GpuMemory
@@ -17,6 +21,7 @@ from ..ops.dispatch import Ops
 from .replay import Replayer
 
 Output = TypeVar("Output")
+ATTENTION_CLASSES = (KimiDeltaAttention, LatentAttention)
 
 
 class Runtime:
@@ -103,10 +108,26 @@ class Runtime:
 
     def run_layers(self, model: PreTrainedModel, hidden_states: Tensor, context: PassContext) -> Tensor:
         """Return `model.run_layers(hidden_states, context)`, from a recorded step where that is possible."""
-        reads_between_kernels = self.host_memory.streams_layers and not hidden_states.is_cuda
-        if self.spans_devices or reads_between_kernels:
+        step = open_static_step(model, context)
+        if step is not None:
+            output = self.replayer.run(model, hidden_states, PassContext(context.sequences, context.cache, step))
+            step.finish()
+            return output
+        if self.spans_devices or self.host_memory.streams_layers:  # A tape can neither move tensors nor read them.
             return model.run_layers(hidden_states, context)
         return self.replayer.run(model, hidden_states, context)
+
+
+def open_static_step(model: PreTrainedModel, context: PassContext) -> StaticStep | None:
+    """Make the caches ready for a static step in the layers that can take one. torch.compile makes its own kernels."""
+    if not context.sequences.is_static or is_being_traced():
+        return None
+    devices = {
+        layer.layer_idx: layer.device
+        for layer in model.layers
+        if layer.device.type == "cuda" and type(layer.self_attn) in ATTENTION_CLASSES and layer.self_attn.can_step()
+    }
+    return StaticStep(context.cache, devices, context.sequences.key_mask) if devices else None
 
 
 def in_one_read_scope(forward: Callable[..., Output]) -> Callable[..., Output]:

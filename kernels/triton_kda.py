@@ -12,77 +12,78 @@ from types import NotImplementedType
 import torch
 from torch import Tensor
 
+from .triton_addresses import alignment_of, state_table, upload
+from .triton_attention import load_pointer
 from .triton_launch import block_size, check_tensor, launch, tl, triton
 from .triton_math import softplus
 
+STATE_PARTS = 4
 MAX_HEAD_DIM = 128  # A head's matrix must fit in one program's registers.
 MIN_DECAY = math.exp(-20)  # It stands for a decay of 0, whose logarithm would spoil a chunk's sums.
 
 
 def kda_step(
     inputs: Sequence[Tensor],
-    state: Sequence[Tensor],
+    states: Sequence[Sequence[Tensor]],
     weights: Sequence[Tensor],
     lower_bound: float | None,
     eps: float,
     token_mask: Tensor | None,
+    addresses: Tensor | None,
 ) -> tuple[Tensor, ...] | NotImplementedType:
     q, k, v, z, b = inputs
-    *histories, recurrent = state
     q_weight, k_weight, v_weight, dt_bias, A_log = weights
-    batch_size, num_heads, head_dim, _ = recurrent.shape
-    num_channels = num_heads * head_dim
-    num_taps = q_weight.shape[-1]
-    if head_dim > MAX_HEAD_DIM or num_taps < 2:
+    batch_size, _, num_heads = b.shape
+    num_channels, _, num_taps = q_weight.shape
+    head_dim = num_channels // num_heads
+    parts = [part for state in states for part in state]
+    is_writable = all(part.dtype == torch.float32 and part.is_contiguous() for part in parts)
+    if head_dim > MAX_HEAD_DIM or num_taps < 2 or not is_writable:
         return NotImplemented
 
-    device = q.device
+    device = b.device
     for projected in q, k, v, z:
         check_tensor(projected, (batch_size, 1, num_channels), device)
-    check_tensor(b, (batch_size, 1, num_heads), device)
-    for history, weight in zip(histories, (q_weight, k_weight, v_weight), strict=True):
-        check_tensor(history, (batch_size, num_taps - 1, num_channels), device)
+    for weight in q_weight, k_weight, v_weight:
         check_tensor(weight, (num_channels, 1, num_taps), device)
-    check_tensor(recurrent, (batch_size, num_heads, head_dim, head_dim), device)
     check_tensor(dt_bias, (num_channels,), device)
     check_tensor(A_log, (num_heads,), device)
+    for *histories, recurrent in states:
+        check_tensor(recurrent, (len(recurrent), num_heads, head_dim, head_dim), device)
+        for history in histories:
+            check_tensor(history, (len(recurrent), num_taps - 1, num_channels), device)
+    if addresses is None:
+        addresses = upload(state_table(states), device)
+    check_tensor(addresses, (STATE_PARTS, batch_size), device)
 
-    state = [as_writable(part) for part in state]
-    if token_mask is not None:
-        token_mask = token_mask.view(batch_size).bool().contiguous()
     out = q.new_empty(batch_size, 1, num_heads, head_dim, dtype=torch.float32)
     block_dim = block_size(head_dim)
     launch(
         kda_step_kernel,
         (batch_size * num_heads,),
         *(projected.contiguous() for projected in inputs),
-        *state,
+        addresses.contiguous(),
         *(weight.contiguous() for weight in weights),
-        token_mask,
+        None if token_mask is None else token_mask.reshape(batch_size).contiguous(),
         out,
+        batch_size,
         eps,
         NUM_HEADS=num_heads,
         HEAD_DIM=head_dim,
         NUM_TAPS=num_taps,
         LOWER_BOUND=lower_bound,
+        ALIGNMENT=alignment_of(parts, num_channels * torch.float32.itemsize),
         BLOCK_DIM=block_dim,
         BLOCK_TAPS=triton.next_power_of_2(num_taps),
         num_warps=max(1, block_dim // 16),
     )
-    return out, *state
-
-
-def as_writable(state: Tensor) -> Tensor:
-    """Return a part of the state in a form that the kernel may write over. Autograd may still need the original."""
-    if state.requires_grad:
-        state = state.clone()
-    return state.float().contiguous()
+    return out, *parts
 
 
 @triton.jit
 def convolve(
     x_ptr: tl.tensor,  # [batch, NUM_CHANNELS]
-    history_ptr: tl.tensor,  # [batch, NUM_TAPS - 1, NUM_CHANNELS], with the oldest token first
+    history_ptr: tl.tensor,  # The sequence's own [NUM_TAPS - 1, NUM_CHANNELS], with the oldest token first
     weight_ptr: tl.tensor,  # [NUM_CHANNELS, NUM_TAPS]
     sequence: int,
     channels: tl.tensor,
@@ -94,7 +95,7 @@ def convolve(
 ) -> tl.tensor:
     """Return SiLU of the convolution for some channels of the new token, and shift that token into the history."""
     taps = tl.arange(0, BLOCK_TAPS)[:, None]
-    history_ptrs = history_ptr + (sequence * (NUM_TAPS - 1) + taps) * NUM_CHANNELS + channels
+    history_ptrs = history_ptr + taps * NUM_CHANNELS + channels
     x = tl.load(x_ptr + sequence * NUM_CHANNELS + channels, mask=dim_mask, other=0).to(tl.float32)
     is_last_tap = taps == NUM_TAPS - 1
     x = x[None, :]
@@ -108,17 +109,14 @@ def convolve(
     return total * tl.sigmoid(total)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["batch_size"], do_not_specialize_on_alignment=["addresses_ptr"])
 def kda_step_kernel(
     q_ptr: tl.tensor,
     k_ptr: tl.tensor,
     v_ptr: tl.tensor,
     z_ptr: tl.tensor,
     b_ptr: tl.tensor,
-    q_history_ptr: tl.tensor,
-    k_history_ptr: tl.tensor,
-    v_history_ptr: tl.tensor,
-    recurrent_ptr: tl.tensor,
+    addresses_ptr: tl.tensor,  # [4, batch], for the three histories and the recurrent state
     q_weight_ptr: tl.tensor,
     k_weight_ptr: tl.tensor,
     v_weight_ptr: tl.tensor,
@@ -126,15 +124,17 @@ def kda_step_kernel(
     A_log_ptr: tl.tensor,
     token_mask_ptr: tl.tensor,  # [batch], or None
     out_ptr: tl.tensor,
+    batch_size: int,
     eps: float,
     NUM_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     NUM_TAPS: tl.constexpr,
     LOWER_BOUND: tl.constexpr,
+    ALIGNMENT: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
     BLOCK_TAPS: tl.constexpr,
 ) -> None:
-    """Take one head of one sequence past one token. Padding leaves the state as it is, and its output means nothing."""
+    """Take one head of one sequence past one token. Padding leaves the state as it is, and gets a token's output."""
     NUM_CHANNELS: tl.constexpr = NUM_HEADS * HEAD_DIM
 
     program = tl.program_id(0).to(tl.int64)
@@ -147,6 +147,10 @@ def kda_step_kernel(
     else:  # Every channel loads the same flag, so that the result includes `dim_mask`.
         write_mask = tl.load(token_mask_ptr + sequence + 0 * dims, mask=dim_mask, other=0) != 0
     channels = head * HEAD_DIM + dims
+    q_history_ptr = load_pointer(addresses_ptr + sequence, tl.float32, ALIGNMENT)
+    k_history_ptr = load_pointer(addresses_ptr + batch_size + sequence, tl.float32, ALIGNMENT)
+    v_history_ptr = load_pointer(addresses_ptr + 2 * batch_size + sequence, tl.float32, ALIGNMENT)
+    recurrent_ptr = load_pointer(addresses_ptr + 3 * batch_size + sequence, tl.float32, ALIGNMENT)
 
     q = convolve(
         q_ptr, q_history_ptr, q_weight_ptr, sequence, channels, dim_mask, write_mask, NUM_CHANNELS, NUM_TAPS, BLOCK_TAPS
@@ -170,7 +174,7 @@ def kda_step_kernel(
         log_decay = LOWER_BOUND * tl.sigmoid(rate * z)
     decay = tl.exp(log_decay)
 
-    state_ptrs = recurrent_ptr + (program * HEAD_DIM + dims[:, None]) * HEAD_DIM + dims
+    state_ptrs = recurrent_ptr + (head * HEAD_DIM + dims[:, None]) * HEAD_DIM + dims
     state_mask = dim_mask[:, None] & dim_mask
     state = tl.load(state_ptrs, mask=state_mask, other=0) * decay[:, None]
     error = v - tl.sum(state * k[:, None], axis=0)

@@ -83,6 +83,6 @@ class KimiK3DecoderLayer(OpsModule, GradientCheckpointingLayer):
         if not self.is_moe:
             return self.mlp(x), None
         # A static step sends its padding to the experts too, since leaving it out would wait for the GPU.
-        if sequences.token_mask is None or sequences.position is not None:
+        if sequences.token_mask is None or sequences.is_static:
             return self.block_sparse_moe(x, None)
         return self.block_sparse_moe(x, sequences.token_mask[:, -x.shape[1] :])

@@ -1,11 +1,13 @@
 """Kimi Delta Attention (KDA): linear attention by a gated delta rule, whose state decays channel by channel."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ..cache.layers import KDALayer, KDAState, LayerGroup
+from ..cache.static_step import LayerStep, state_in_place
 from ..configuration_kimi_k3 import KimiK3TextConfig
 from ..internals.torch import is_hooked
 from .layers import RMSNorm
@@ -81,7 +83,7 @@ class KimiDeltaAttention(OpsModule):
         self.o_proj = projection(channels, hidden_size)
 
     def forward(
-        self, hidden_states: Tensor, sequences: Sequences, layer_cache: KDALayer | LayerGroup | None = None
+        self, hidden_states: Tensor, sequences: Sequences, layer_cache: KDALayer | LayerGroup | LayerStep | None = None
     ) -> Tensor:
         """Map `[batch, tokens, hidden]` to the same shape, and take the cache's state past these tokens."""
         inputs = KDAInputs(
@@ -93,6 +95,8 @@ class KimiDeltaAttention(OpsModule):
         )
         if layer_cache is None:
             output, _ = self.recur(inputs, self.zero_state(hidden_states), sequences)
+        elif isinstance(layer_cache, LayerStep):
+            output = self.step(inputs, layer_cache.tensors, layer_cache.token_mask, layer_cache.addresses)
         else:
             output = self.recur_with_cache(inputs, layer_cache, sequences)
 
@@ -154,25 +158,26 @@ class KimiDeltaAttention(OpsModule):
             layer_cache.state = self.zero_state(inputs.q)
         state, journal = layer_cache.begin_update(tokens)
         is_decoding = tokens == 1 and journal is None and not torch.is_grad_enabled()
-        if is_decoding and self.ops.has_triton_kernels_for(inputs.q):
-            output = self.step_in_place(inputs, state, sequences)
+        if is_decoding and self.ops.has_triton_kernels_for(inputs.q) and self.can_step():
+            state = state_in_place(layer_cache)
+            output = self.step(inputs, [state], sequences.token_mask, addresses=None)
         else:
             output, state = self.recur(inputs, state, sequences, journal)
         layer_cache.finish_update(state, tokens)
         return output
 
-    def step_in_place(self, inputs: KDAInputs, state: KDAState, sequences: Sequences) -> Tensor:
-        """Do `recur` for one token on a GPU. The state stays where it is, so that a CUDA graph can find it again."""
+    def can_step(self) -> bool:
+        """Tell whether `step` does all that calling the convolutions would."""
         convolutions = self.q_conv1d, self.k_conv1d, self.v_conv1d
-        if any(type(convolution) is not ShortConv or is_hooked(convolution) for convolution in convolutions):
-            output, next_state = self.recur(inputs, state, sequences)
-        else:
-            weights = [*(convolution.weight for convolution in convolutions), self.dt_bias, self.A_log]
-            output, *parts = self.ops.kda_step(
-                inputs, state, weights, self.gate_lower_bound, L2_EPS, sequences.token_mask
-            )
-            next_state = KDAState(*parts)
-        for old, new in zip(state, next_state, strict=True):
-            if new is not old:
-                old.copy_(new)
-        return output
+        return all(type(convolution) is ShortConv and not is_hooked(convolution) for convolution in convolutions)
+
+    def step(
+        self, inputs: KDAInputs, states: Sequence[KDAState], token_mask: Tensor | None, addresses: Tensor | None
+    ) -> Tensor:
+        """Do `recur` in one kernel on a GPU, for one token of each sequence. It writes over the caches' states."""
+        by_sequence = [part.reshape(-1, 1, part.shape[-1]) for part in inputs]
+        weights = [self.q_conv1d.weight, self.k_conv1d.weight, self.v_conv1d.weight, self.dt_bias, self.A_log]
+        output, *_ = self.ops.kda_step(
+            by_sequence, states, weights, self.gate_lower_bound, L2_EPS, token_mask, addresses
+        )
+        return output.reshape(*inputs.q.shape[:2], self.num_heads, self.head_dim)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ..cache.layers import LatentLayer, LayerGroup, Segment
+from ..cache.static_step import LayerStep
 from ..configuration_kimi_k3 import KimiK3TextConfig
 from ..internals.transformers import attention_implementation
 from ..ops.reference_mla import group_rows, ungroup_rows, visible_keys
@@ -73,14 +74,16 @@ class LatentAttention(OpsModule):
         self,
         hidden_states: Tensor,
         sequences: Sequences,
-        layer_cache: LatentLayer | LayerGroup | None = None,
+        layer_cache: LatentLayer | LayerGroup | LayerStep | None = None,
         last_only: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
         """Map `[batch, tokens, hidden]` to the same shape and the attention weights, and add the tokens to the cache.
 
         With `last_only`, the output may hold just the last position.
         """
-        segments = [] if layer_cache is None else layer_cache.segments(hidden_states.shape[1])
+        segments = []
+        if layer_cache is not None and not isinstance(layer_cache, LayerStep):
+            segments = layer_cache.segments(hidden_states.shape[1])
         querying = hidden_states[:, -1:] if last_only and len(segments) <= 1 else hidden_states
         if self.q_lora_rank:
             query = project(self.q_b_proj, self.q_a_layernorm(project(self.q_a_proj, querying)))
@@ -92,9 +95,8 @@ class LatentAttention(OpsModule):
         latent, shared_key = compressed.split([self.kv_lora_rank, self.qk_rope_head_dim], dim=-1)
         new_latents = [self.kv_a_layernorm(latent), shared_key]
 
-        if sequences.position is not None and is_unmodified(self.kv_b_proj):  # This is a static step.
-            buffer = segments[0].layer_cache.append_at(new_latents, sequences.position)
-            output, weights = self.attend_to_buffer(query, buffer, sequences.position, sequences)
+        if isinstance(layer_cache, LayerStep):
+            output, weights = self.step(query, new_latents, layer_cache)
         else:
             spans = self.extend_caches(new_latents, segments, query.shape[1])
             output, weights = self.attend_to_spans(query, spans, sequences)
@@ -126,15 +128,19 @@ class LatentAttention(OpsModule):
         mixed_latents, weights = self.join(results)
         return self.ops.expand_values(mixed_latents, kv_b, self.qk_nope_head_dim), weights
 
-    def attend_to_buffer(self, query: Tensor, buffer: Tensor, position: Tensor, sequences: Sequences) -> Attended:
-        """Do `attend_absorbed` for a static step, in which only the GPU knows how much of the buffer is filled."""
+    def can_step(self) -> bool:
+        return is_unmodified(self.kv_b_proj)
+
+    def step(self, query: Tensor, new_latents: Sequence[Tensor], step: LayerStep) -> Attended:
+        """Do `attend_absorbed` for a static step, and write the new tokens' latents into the caches."""
         kv_b = matrix_of(self.kv_b_proj)
-        absorbed = self.ops.absorb_query(query, kv_b, self.qk_nope_head_dim)
-        key_mask = sequences.key_mask_for_buffer(buffer.shape[1])
-        mixed_latents = self.ops.attend_to_latents(
-            absorbed, buffer, self.kv_lora_rank, key_mask, position, self.scaling
+        absorbed = self.ops.absorb_query(query.reshape(-1, 1, *query.shape[2:]), kv_b, self.qk_nope_head_dim)
+        latent, shared_key = (part.flatten(0, 1).unsqueeze(1) for part in new_latents)
+        mixed_latents, *_ = self.ops.attend_to_latents(
+            absorbed, latent, shared_key, step.tensors, step.key_mask, self.scaling, step.addresses
         )
-        return self.ops.expand_values(mixed_latents, kv_b, self.qk_nope_head_dim), None
+        output = self.ops.expand_values(mixed_latents, kv_b, self.qk_nope_head_dim)
+        return output.reshape(*query.shape[:3], -1), None
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor | int, sequences: Sequences) -> Attended:
         """Run the `attention` op, which describes the shapes. An int `value` means that many first channels of `key`.

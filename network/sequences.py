@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ..cache.model_cache import CacheGroup, KimiK3Cache
+from ..cache.static_step import StaticStep, StepCache
 
 
 @dataclass(frozen=True)
@@ -19,15 +19,14 @@ class Sequences:
             since it goes on from whatever state the cache holds.
         key_mask: `[batch, cached + tokens]`, which is `token_mask` with the cached tokens before it.
         first_keys: `[batch, tokens]`, the position at which each token's packed sequence starts.
-        position: `[1]`, the cache's length as a tensor on the GPU. Only a *static step* has it: a pass of one token
-            whose shapes do not depend on that length, so that a CUDA graph can replay it.
+        is_static: Each sequence has one new token, on a GPU, and nothing in the pass may wait for a mask's values.
     """
 
     token_mask: Tensor | None = None
     starts: Tensor | None = None
     key_mask: Tensor | None = None
     first_keys: Tensor | None = None
-    position: Tensor | None = None
+    is_static: bool = False
 
     @classmethod
     def from_arguments(
@@ -56,19 +55,18 @@ class Sequences:
 
     @classmethod
     def for_static_step(cls, hidden_states: Tensor, num_cached: int, attention_mask: Tensor | None) -> "Sequences":
-        """Describe one token in each row. This reads no tensor's value, since that would wait for the GPU."""
-        position = torch.full((1,), num_cached, device=hidden_states.device)
+        """Describe one token for each sequence. This reads no tensor's value, since that would wait for the GPU."""
         if attention_mask is None:
-            return cls(position=position)
+            return cls(is_static=True)
         check_mask(attention_mask, hidden_states, num_cached)
         key_mask = attention_mask.to(hidden_states.device, torch.bool)
-        return cls(token_mask=key_mask[:, -1:], key_mask=key_mask, position=position)
+        return cls(token_mask=key_mask[:, -1:], key_mask=key_mask, is_static=True)
 
     def to(self, device: torch.device) -> "Sequences":
         """Move to a layer's device. On the CPU, a static step becomes an ordinary one."""
-        position = self.position if device.type == "cuda" else None
-        tensors = self.token_mask, self.starts, self.key_mask, self.first_keys, position
-        return Sequences(*(None if tensor is None else tensor.to(device) for tensor in tensors))
+        tensors = self.token_mask, self.starts, self.key_mask, self.first_keys
+        token_mask, starts, key_mask, first_keys = (None if tensor is None else tensor.to(device) for tensor in tensors)
+        return Sequences(token_mask, starts, key_mask, first_keys, self.is_static and device.type == "cuda")
 
     def within(self, span: slice) -> "Sequences":
         """Keep what KDA needs for some of the tokens of a pass with a cache, which is never packed."""
@@ -87,19 +85,14 @@ class Sequences:
         starts[:, 0] = False
         return Sequences(token_mask, starts, key_mask, first_keys=self.first_keys[rows, span] - keys.start)
 
-    def key_mask_for_buffer(self, capacity: int) -> Tensor | None:
-        """Pad `key_mask` to the length of a buffer of latents, all of which a static step is given."""
-        if self.key_mask is None:
-            return None
-        return F.pad(self.key_mask, (0, capacity - self.key_mask.shape[1]))
-
 
 @dataclass(frozen=True)
 class PassContext:
     """The argument that every decoder layer of a pass gets."""
 
     sequences: Sequences
-    cache: KimiK3Cache | CacheGroup | None
+    cache: KimiK3Cache | CacheGroup | StepCache | None
+    step: StaticStep | None = None  # The runtime sets this for a static step, and runs it with a `StepCache`.
 
     def to(self, device: torch.device) -> "PassContext":
         """Move to a layer's device. The cache's layers are each on their own device already."""

@@ -31,3 +31,9 @@ class Backend(Protocol):
 def needs_gradients(*operands: object) -> bool:
     """Tell whether autograd would record an op on these operands."""
     return torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in operands)
+
+
+def refuse_capture(x: Tensor) -> None:
+    """Raise inside a capture. An op that takes a cache's tensors by their own addresses would tie a graph to it."""
+    if x.is_cuda and not torch.compiler.is_compiling() and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError("The GPU's kernels do not take this model's sizes of attention")

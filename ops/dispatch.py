@@ -204,14 +204,15 @@ class Ops:
     def kda_step(
         self,
         inputs: Sequence[Tensor],
-        state: Sequence[Tensor],
+        states: Sequence[Sequence[Tensor]],
         weights: Sequence[Tensor],
         lower_bound: float | None,
         eps: float,
         token_mask: Tensor | None,
+        addresses: Tensor | None,
     ) -> tuple[Tensor, ...]:
-        chosen = self.choose(reference_kda.kda_step, *inputs, *state, *weights)
-        return chosen(inputs, state, weights, lower_bound, eps, token_mask)
+        chosen = self.choose(reference_kda.kda_step, *inputs, *weights)
+        return chosen(inputs, states, weights, lower_bound, eps, token_mask, addresses)
 
     # MLA
 
@@ -240,10 +241,17 @@ class Ops:
         return self.choose(reference_mla.attention, query, key, value)(query, key, value, key_mask, first_keys, scale)
 
     def attend_to_latents(
-        self, query: Tensor, latents: Tensor, rank: int, key_mask: Tensor | None, position: Tensor, scale: float
-    ) -> Tensor:
-        chosen = self.choose(reference_mla.attend_to_latents, query, latents)
-        return chosen(query, latents, rank, key_mask, position, scale)
+        self,
+        query: Tensor,
+        latent: Tensor,
+        shared_key: Tensor,
+        caches: Sequence[Tensor],
+        key_mask: Tensor | None,
+        scale: float,
+        addresses: Tensor | None,
+    ) -> tuple[Tensor, ...]:
+        chosen = self.choose(reference_mla.attend_to_latents, query, latent, shared_key)
+        return chosen(query, latent, shared_key, caches, key_mask, scale, addresses)
 
     # Checksums
 

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .backends import refuse_capture
 from .reference import rms_norm
 
 CHUNK_SIZE = 32  # It must be a power of two.
@@ -134,20 +135,25 @@ def rounded_delta_rule(
 
 def kda_step(
     inputs: Sequence[Tensor],
-    state: Sequence[Tensor],
+    states: Sequence[Sequence[Tensor]],
     weights: Sequence[Tensor],
     lower_bound: float | None,
     eps: float,
     token_mask: Tensor | None,
+    addresses: Tensor | None,
 ) -> tuple[Tensor, ...]:
     """Take one token through `short_conv`, the L2 norms, `delta_gates` and `delta_rule`, which a kernel fuses.
 
-    Each part of `inputs`, `state` and `weights` has the shape that those ops give it, with T = 1. Each head's q and k
-    are divided by `sqrt(sum of squares + eps)`, and q also by `sqrt(K)`. Return the output `[B, 1, H, K]`, followed by
-    the four parts of the next state.
+    Each part of `inputs` and `weights` has the shape that those ops give it, with T = 1. Each head's q and k are
+    divided by `sqrt(sum of squares + eps)`, and q also by `sqrt(K)`. The B sequences are the rows of some `states`, one
+    after another. Each has four contiguous float32 parts, which are written over. Return the output `[B, 1, H, K]`,
+    followed by all those parts. A kernel finds them through `addresses`, their `state_table`, if that is given.
     """
+    refuse_capture(inputs[0])
+    token_mask = None if token_mask is None else token_mask.bool()
     q, k, v, z, b = inputs
-    q_history, k_history, v_history, recurrent = state
+    by_part = list(zip(*states, strict=True))
+    q_history, k_history, v_history, recurrent = (torch.cat(parts) for parts in by_part)
     q_weight, k_weight, v_weight, dt_bias, A_log = weights
     head_dim = recurrent.shape[-1]
 
@@ -163,7 +169,11 @@ def kda_step(
 
     decay, beta = delta_gates(z, b, dt_bias, A_log, lower_bound, token_mask, None)
     output, recurrent = delta_rule(q, k, v, decay, beta, recurrent)
-    return output, q_history, k_history, v_history, recurrent
+
+    for parts, values in zip(by_part, (q_history, k_history, v_history, recurrent), strict=True):
+        for part, own_values in zip(parts, values.split([len(part) for part in parts]), strict=True):
+            part.copy_(own_values)
+    return output, *(part for state in states for part in state)
 
 
 # The two forms of the delta rule

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..weights.formats import PackedMatrix
+from .backends import refuse_capture
 
 MAX_MASKED_QUERIES = 1024  # Only so many attend at a time, so that no mask grows with the square of a prompt.
 
@@ -129,18 +130,29 @@ def _pad_channels(x: Tensor, width: int) -> Tensor:
 
 
 def attend_to_latents(
-    query: Tensor, latents: Tensor, rank: int, key_mask: Tensor | None, position: Tensor, scale: float
-) -> Tensor:
-    """Return `attention` over the cache for one token, whose `position [1]` only the device knows.
+    query: Tensor,
+    latent: Tensor,
+    shared_key: Tensor,
+    caches: Sequence[Tensor],
+    key_mask: Tensor | None,
+    scale: float,
+    addresses: Tensor | None,
+) -> tuple[Tensor, ...]:
+    """Write one token of each sequence into the last position of its cache, and take its `attention` over that cache.
 
-    `query` is `[B, 1, H, R + rope]`. `latents [B, S, R + rope]` is a buffer that is filled up to that position. Its
-    rows are the keys of every head, and their first `rank` channels are the values. The result is `[B, 1, H, R]`.
+    `query` is `[B, 1, H, R + rope]`, `latent` is `[B, 1, R]` and `shared_key` is `[B, 1, rope]`. The B sequences are
+    the rows of some `caches [rows, S, R + rope]`, one after another, each with its own S. A row's positions are the
+    keys of every head, and their first R channels are the values. `key_mask` goes only with a single cache.
+
+    Return the output `[B, 1, H, R]`, followed by the caches. A kernel finds them through `addresses`, their
+    `latent_table`, if that is given.
     """
-    key_positions = torch.arange(latents.shape[1], device=latents.device)[None]
-    if key_mask is None:
-        is_visible = key_positions <= position
-    else:
-        is_visible = (key_mask & (key_positions < position)) | (key_positions == position)
-    # A row that is not written yet may hold NaN, which a weight of zero would not remove.
-    keys = latents.masked_fill(~is_visible[..., None], 0)[:, None]
-    return F.scaled_dot_product_attention(query, keys, keys, is_visible[:, None, None], scale=scale)[..., :rank]
+    refuse_capture(query)
+    outputs = []
+    start = 0
+    for cache in caches:
+        rows = slice(start, start + len(cache))
+        write_last(cache, [latent[rows], shared_key[rows]])
+        outputs.append(attention(query[rows], cache.unsqueeze(2), latent.shape[-1], key_mask, None, scale))
+        start = rows.stop
+    return torch.cat(outputs), *caches

@@ -96,15 +96,15 @@ class Samples:
         yield self.float32(3, 400), self.values(7, 400), self.float32(3, 4), order
 
     def kda_step(self) -> Calls:
-        inputs = [*(self.values(2, 1, 256) for _ in range(4)), self.values(2, 1, 2)]
-        state = [*(self.float32(2, 3, 256) for _ in range(3)), self.float32(2, 2, 128, 128)]
+        inputs = [*(self.values(3, 1, 256) for _ in range(4)), self.values(3, 1, 2)]
+        states = [[*(self.float32(rows, 3, 256) for _ in range(3)), self.float32(rows, 2, 128, 128)] for rows in (2, 1)]
         weights = [*(self.float32(256, 1, 4) for _ in range(3)), self.float32(256), self.float32(2)]
-        yield inputs, state, weights, -5.0, 1e-6, None
+        yield inputs, states, weights, -5.0, 1e-6, None, None
 
     def attend_to_latents(self) -> Calls:
-        key_mask = self.float32(2, 80) > -1
-        position = torch.full((1,), 70, device=self.device)
-        yield self.values(2, 1, 20, 576), self.values(2, 80, 576), 512, key_mask, position, 0.05
+        new_tokens = self.values(2, 1, 20, 576), self.values(2, 1, 512), self.values(2, 1, 64)
+        yield *new_tokens, [self.values(2, 80, 576)], self.float32(2, 80) > -1, 0.05, None
+        yield *new_tokens, [self.values(1, 3, 576), self.values(1, 40, 576)], None, 0.05, None
 
     def rounded_delta_rule(self) -> Calls:
         q, k, v, gate = self.float32(4, 1, 100, 2, 128)

@@ -74,10 +74,11 @@ def call_all(dtype):
     kernels.add_choices(torch.empty(1, LATENT), values(16, LATENT), torch.empty(1, 16), torch.arange(16))
     state = [torch.empty(1, 3, HEADS * DIM)] * 3 + [torch.empty(1, HEADS, DIM, DIM)]
     weights = [torch.empty(HEADS * DIM, 1, 4)] * 3 + [torch.empty(HEADS * DIM), torch.empty(HEADS)]
-    for real in None, torch.empty(1, 4096, dtype=torch.bool):
+    for token_mask in None, torch.empty(1, 1, dtype=torch.long):
         inputs = [values(1, 1, HEADS * DIM)] * 4 + [values(1, 1, HEADS)]
-        kernels.kda_step(inputs, state, weights, -5.0, 1e-6, None if real is None else real[:, :1])
-        kernels.attend_to_latents(values(1, 1, HEADS, 576), values(1, 4096, 576), 512, real, torch.arange(1), 0.1)
+        kernels.kda_step(inputs, [state], weights, -5.0, 1e-6, token_mask, None)
+    new_token = values(1, 1, HEADS, 576), values(1, 1, 512), values(1, 1, 64)
+    kernels.attend_to_latents(*new_token, [values(1, 4096, 576)], None, 0.1, None)
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from kimi_k3.offload.gpu_slots import SlotLayout, Slots
-from kimi_k3.ops import reference_kda, reference_mla
+from kimi_k3.ops import reference_kda
 from kimi_k3.ops.triton_table import KERNELS
 from kimi_k3.weights.banks import StackedBank
 from kimi_k3.weights.formats import FORMATS, MXFP4, PackedMatrix
@@ -142,16 +142,13 @@ def test_rows(dtype, width):
 @pytest.mark.parametrize(("dim", "taps", "bound"), [(128, 4, -5.0), (24, 3, None), (5, 2, -5.0)])
 @pytest.mark.mostly_slow
 def test_a_kda_step(dtype, dim, taps, bound):
-    inputs = [*torch.randn(4, 2, 1, 3 * dim).to(dtype), torch.randn(2, 1, 3).to(dtype)]
-    state = [*torch.randn(3, 2, taps - 1, 3 * dim), torch.randn(2, 3, dim, dim)]
+    inputs = [*torch.randn(4, 3, 1, 3 * dim).to(dtype), torch.randn(3, 1, 3).to(dtype)]
+    states = [[*torch.randn(3, rows, taps - 1, 3 * dim), torch.randn(rows, 3, dim, dim)] for rows in (2, 1)]
     weights = [*torch.randn(3, 3 * dim, 1, taps), 4 * torch.randn(3 * dim), torch.randn(3)]
-    check("kda_step", inputs, state, weights, bound, 1e-6, None)
-    real = torch.tensor([[False], [True]])
-    (output, *found), (wanted, *after) = (
-        op(*move((inputs, state, weights, bound, 1e-6, real)))
-        for op, move in ((kernels.kda_step, on_device), (reference_kda.kda_step, tuple))
-    )
-    for ours, theirs in zip((output[1], *found), (wanted[1], *after), strict=True):
+    check("kda_step", inputs, states, weights, bound, 1e-6, None, None)
+    arguments = inputs, states, weights, bound, 1e-6, torch.tensor([[0], [1], [1]]), None
+    (output, *found), (wanted, *after) = kernels.kda_step(*on_device(arguments)), reference_kda.kda_step(*arguments)
+    for ours, theirs in zip((output[1:], *found), (wanted[1:], *after), strict=True):
         assert_equal(ours, theirs, 1e-5)
 
 
@@ -159,17 +156,14 @@ def test_a_kda_step(dtype, dim, taps, bound):
 @pytest.mark.parametrize(("heads", "rank", "rest", "last"), [(3, 40, 8, 0), (17, 64, 0, 90), (2, 512, 64, 1100)])
 @pytest.mark.mostly_slow
 def test_attention_over_latents(dtype, heads, rank, rest, last):
-    query, latents = torch.randn(2, 1, heads, rank + rest).to(dtype), torch.randn(2, last + 40, rank + rest).to(dtype)
-    latents[:, last + 1 :] = torch.nan
-    real = torch.arange(last + 40) >= torch.tensor([[3], [last + 5]])
-    for marks in None, real:
-        check("attend_to_latents", query, latents, rank, marks, torch.tensor([last]), 0.1)
-    exact = reference_mla.attention(
-        query.float(), latents[:, : last + 1, None].float(), rank, real[:, : last + 1], None, 0.1
+    query, latent, shared_key = (
+        torch.randn(2, 1, *shape).to(dtype) for shape in [(heads, rank + rest), [rank], [rest]]
     )
-    assert_equal(
-        reference_mla.attend_to_latents(query.float(), latents.float(), rank, real, torch.tensor([last]), 0.1), exact
-    )
+    cache, other = torch.randn(2, last + 1, rank + rest).to(dtype), torch.randn(1, 7, rank + rest).to(dtype)
+    cache[:, last] = torch.nan
+    key_mask = torch.arange(last + 1) >= torch.tensor([[3], [last + 5]])
+    for caches, mask in ([cache], key_mask), ([other, cache[1:]], None):
+        check("attend_to_latents", query, latent, shared_key, caches, mask, 0.1, None)
 
 
 @pytest.mark.skipif(DEVICE.type == "cuda", reason="the other tests compile for the card")

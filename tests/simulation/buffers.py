@@ -14,6 +14,8 @@ PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
 # in place of a `Buffer`, until it meets a tensor on a GPU.
 ANYWHERE = "anywhere"
 
+buffers_at = {}  # The live buffers on GPUs, by the address at which each begins.
+
 
 def has_storage(tensor):
     return type(tensor).__torch_dispatch__ is PLAIN_DISPATCH and torch._C._has_storage(tensor)
@@ -70,6 +72,8 @@ class Buffer:
             self.pool = capture.pool_handle
         with lock:
             self.block = allocators[self.device].allocate(self.nbytes, self.stream, self.pool)
+        self.address = storage.data_ptr()
+        buffers_at[self.address] = self
         weakref.finalize(storage, self.free).atexit = False
         if self.pool is None:
             self.check_late_uses()
@@ -84,6 +88,8 @@ class Buffer:
         for stream, uses in self.uses.items():
             if stream not in self.recorded_streams:
                 self.block.segment.late_uses.append((self.block, stream, max(uses.values())))
+        if buffers_at.get(self.address) is self:
+            del buffers_at[self.address]
         allocators[self.device].freed.append(self.block)
 
     def check_late_uses(self):

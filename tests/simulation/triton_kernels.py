@@ -11,6 +11,7 @@ import sys
 
 import torch
 
+from .addresses import BY_ADDRESS, with_results_by_address
 from .buffers import gpu_of
 from .state import SimulatedError, caller, count, gpu, thread
 from .work import map_leaves, queue, raw, tensors_in
@@ -100,6 +101,8 @@ class TableFinder(importlib.abc.MetaPathFinder):
             for op, kernel in module.KERNELS.items():
                 # Another library's kernels are its own affair.
                 forward = op if kernel.library else with_results_of(op, kernel.forward)
+                if op.__name__ in BY_ADDRESS:
+                    forward = with_results_by_address(op, kernel.forward, forward)
                 module.KERNELS[op] = kernel._replace(forward=forward)
 
         spec.loader.exec_module = execute_and_change
