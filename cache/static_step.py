@@ -35,12 +35,6 @@ class LayerEntry(NamedTuple):
     tensors: Sequence[Any]
 
 
-class StepCache(NamedTuple):
-    """What a pass gets in place of its cache. A layer that takes no part in the static step keeps its own."""
-
-    layers: Sequence[Any]
-
-
 class StaticStep:
     """Makes the caches ready for the step, and describes them. `devices` has the GPU of each layer that takes part."""
 
@@ -88,12 +82,15 @@ class StaticStep:
             table[TOKEN_FLAGS].zero_()
         return tables
 
-    def as_cache(self, tables: Tables) -> StepCache:
-        layers = list(self.cache.layers)
+    def as_group(self, tables: Tables) -> CacheGroup:
+        """Return what the layers get in place of the cache. One that takes no part in the step keeps its own."""
+        layers: list[Any] = list(self.cache.layers)
         for layer_idx, (gpu, table_rows, tensors) in self.entries.items():
             token_mask = tables[gpu][TOKEN_FLAGS, :, None]
             layers[layer_idx] = LayerStep(tensors, tables[gpu][table_rows], token_mask, self.key_masks[gpu])
-        return StepCache(layers)
+        group = object.__new__(CacheGroup)
+        group.layers = layers
+        return group
 
     def begin(self) -> None:
         """Flag the first layer, which `finish` counts last, so that an interruption anywhere shows in the caches."""

@@ -8,6 +8,7 @@ import contextlib
 import functools
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -28,7 +29,7 @@ MAX_CAPTURES = 64
 # one of the two runs that are compared.
 MAX_CAPTURE_ERROR = 0.5
 
-Pools = Mapping[torch.device, tuple[int, int]]
+Pools = Mapping[torch.device, Any]  # torch keeps the type of a pool's handle private.
 
 
 def run_in_python(model: PreTrainedModel, hidden_states: Tensor, context: PassContext) -> Tensor:
@@ -36,13 +37,13 @@ def run_in_python(model: PreTrainedModel, hidden_states: Tensor, context: PassCo
     step = context.step
     if step is not None:
         step.begin()
-        context = PassContext(context.sequences, step.as_cache(step.tables))
+        context = PassContext(context.sequences, step.as_group(step.tables))
     return model.run_layers(hidden_states, context)
 
 
 def run_step(model: PreTrainedModel, step: StaticStep, hidden_states: Tensor, tables: Tables) -> Tensor:
     """Run the layers in a way that depends on nothing but the contents of `hidden_states` and `tables`."""
-    return model.run_layers(hidden_states, PassContext(Sequences(is_static=True), step.as_cache(tables)))
+    return model.run_layers(hidden_states, PassContext(Sequences(is_static=True), step.as_group(tables)))
 
 
 class Capture:

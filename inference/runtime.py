@@ -120,7 +120,7 @@ class Runtime:
 
 def open_static_step(model: PreTrainedModel, context: PassContext) -> StaticStep | None:
     """Make the caches ready for a static step in the layers that can take one. torch.compile makes its own kernels."""
-    if not context.sequences.is_static or is_being_traced():
+    if context.cache is None or not context.sequences.is_static or is_being_traced():
         return None
     devices = {
         layer.layer_idx: layer.device

@@ -81,7 +81,7 @@ class LatentAttention(OpsModule):
 
         With `last_only`, the output may hold just the last position.
         """
-        segments = []
+        segments: Sequence[Segment] = []
         if layer_cache is not None and not isinstance(layer_cache, LayerStep):
             segments = layer_cache.segments(hidden_states.shape[1])
         querying = hidden_states[:, -1:] if last_only and len(segments) <= 1 else hidden_states

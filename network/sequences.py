@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..cache.model_cache import CacheGroup, KimiK3Cache
-from ..cache.static_step import StaticStep, StepCache
+from ..cache.static_step import StaticStep
 
 
 @dataclass(frozen=True)
@@ -91,8 +91,8 @@ class PassContext:
     """The argument that every decoder layer of a pass gets."""
 
     sequences: Sequences
-    cache: KimiK3Cache | CacheGroup | StepCache | None
-    step: StaticStep | None = None  # The runtime sets this for a static step, and runs it with a `StepCache`.
+    cache: KimiK3Cache | CacheGroup | None
+    step: StaticStep | None = None  # The runtime sets this for a static step, and runs that with its `as_group`.
 
     def to(self, device: torch.device) -> "PassContext":
         """Move to a layer's device. The cache's layers are each on their own device already."""

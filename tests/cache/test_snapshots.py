@@ -219,7 +219,10 @@ def test_the_experts_are_read_once_until_their_files_change(copied, tmp_path, mo
 
 
 def test_the_identity_in_files_of_version_2_does_not_change(model):
-    assert identify(model, has_images=True)["attributes"] == "658374793aecfbaeea9b80d70f68a5d0ddb97c500e4d817931eafb493a69f531"
+    assert (
+        identify(model, has_images=True)["attributes"]
+        == "658374793aecfbaeea9b80d70f68a5d0ddb97c500e4d817931eafb493a69f531"
+    )
     assert (
         expert_hashes.hash_experts(model.base_model)
         == "edec28a51a581df674ea5da266a69bc0e1bb2b9e4bdc2473a431e9e811e29e0e"
