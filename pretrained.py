@@ -29,7 +29,7 @@ from .network.linear import PackedLinear, bind_ops
 from .network.moe import LatentMoE
 from .ops.dispatch import choose_ops
 from .training.merging import merge_adapters
-from .training.parallel import DeferredSharding
+from .training.parallel import DeferredSharding, gather_on_first_rank
 from .training.peft_checks import DEFAULT_LORA_TARGETS, check_modules_to_save, check_target_parameters, guard_merging
 from .weights.headers import read_index
 from .weights.packed_tensor import as_attributes
@@ -262,6 +262,16 @@ class KimiK3PreTrainedModel(LoadingHooks):
             if not any(key.startswith(f"{name}.") for key in carried_tensors):
                 raise
         return as_attributes(carried_tensors, name)
+
+    def gather_sharded_state_dict_for_save(
+        self, model: nn.Module, state_dict: dict[str, Tensor], distributed_config: object, *, save_on_this_rank: bool
+    ) -> dict[str, Tensor]:
+        """Gather an adapter's tensors. Under FSDP, transformers would ignore them and gather the whole model."""
+        if distributed_config is None:
+            return state_dict
+        if not save_on_this_rank:  # transformers has picked out the adapter's tensors only on the rank that writes.
+            state_dict = self.get_adapter_state_dict(state_dict=state_dict)
+        return gather_on_first_rank(state_dict)
 
     def save_pretrained(
         self,

@@ -73,7 +73,18 @@ def check_broadcast_of_a_state_dict():
     assert_equal(logits(model, BATCHES[0]), logits(reference, BATCHES[0]))
 
 
+def check_saving_an_own_adapter():
+    model = load(packed, distributed_config=DistributedConfig(fsdp_size=2, ep_size=2))
+    torch.manual_seed(0)
+    model.add_adapter(LoraConfig(target_modules=["o_proj", "w1"], init_lora_weights=False, lora_alpha=1))
+    model.save_pretrained(out / "adapter")
+    whole = load(packed)
+    whole.load_adapter(str(out / "adapter"))
+    assert_equal(logits(whole, BATCHES[0]), logits(model, BATCHES[0]))
+
+
 if sys.argv[1] == "combined":
+    check_saving_an_own_adapter()
     check_broadcast_of_a_state_dict()
     check("ep-fsdp", packed, {"fsdp_size": 2, "ep_size": 2}, device_map="disk")
     check("ep-tp", packed, {"tp_size": 2, "ep_size": 2})
