@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ..cache.static_step import StaticStep, Tables
+from ..checkpoint.loading import garbage_collection_paused
 from ..network.experts import FloatExperts
 from ..network.moe import LatentMoE
 from ..network.router import TokenDispatcher
@@ -58,7 +59,8 @@ class Capture:
         self.capturing = contextlib.ExitStack()
         token = GRAPH_BREAKER.set(self)
         try:
-            with self.capturing:
+            # CUDA fails a capture during which another graph is destroyed, as a collection might do.
+            with garbage_collection_paused(), self.capturing:
                 self.begin_graph()
                 self.output = run_step(model, step, self.hidden_states, self.tables)
                 self.end_graph()
