@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedConfig
 from transformers.utils import GENERATION_CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME
 
-from .chat.settings_files import find_settings, read_as_transformers
+from .chat.settings_files import find_settings, read_as_transformers, read_settings
 from .checkpoint.gpu_placement import finish_placement
 from .checkpoint.loading import open_checkpoint
 from .checkpoint.matching import update_packed_format
@@ -28,6 +28,7 @@ from .network.initialization import initialize
 from .network.linear import PackedLinear, bind_ops
 from .network.moe import LatentMoE
 from .ops.dispatch import choose_ops
+from .publisher import PROCESSOR_FILE
 from .training.merging import merge_adapters
 from .training.parallel import DeferredSharding, gather_on_first_rank
 from .training.peft_checks import DEFAULT_LORA_TARGETS, check_modules_to_save, check_target_parameters, guard_merging
@@ -73,6 +74,8 @@ class KimiK3PreTrainedModel(LoadingHooks):
         self.loss_type = "ForCausalLM"
         # Stored tensors that this class does not run, such as the vision tower's, are saved again as they came.
         self.carried_tensors: dict[str, Tensor] = {}
+        # The weights were trained with the checkpoint's preprocessor_config.json, so that is saved again too.
+        self.processor_settings: dict[str, Any] | None = None
         # `sanitize` reshapes some tensors, and saving gives them these shapes back. The base model's table is used.
         self.stored_shapes: dict[str, tuple[int, ...]] = {}
         register_default_targets(config.model_type, DEFAULT_LORA_TARGETS)
@@ -174,6 +177,10 @@ class KimiK3PreTrainedModel(LoadingHooks):
         """Run transformers' method, which here also takes `backend`: "auto", "cpu" for Numba, "triton" or "torch"."""
         if pretrained_model_name_or_path is not None and kwargs.get("generation_config") is None:
             check_generation_config(pretrained_model_name_or_path, kwargs)
+        processor_settings = None
+        if pretrained_model_name_or_path is not None:
+            processor_file = find_settings(pretrained_model_name_or_path, PROCESSOR_FILE, kwargs)
+            processor_settings = None if processor_file is None else read_settings(processor_file)
         request = MemoryRequest.parse(kwargs.get("device_map"), kwargs.get("max_memory"))
         token = CURRENT_REQUEST.set(request)
         try:
@@ -181,6 +188,7 @@ class KimiK3PreTrainedModel(LoadingHooks):
                 pretrained_model_name_or_path, *args, **request.transformers_kwargs(kwargs)
             )
             model = result[0] if isinstance(result, tuple) else result  # `output_loading_info` makes it a pair.
+            model.processor_settings = processor_settings
             devices = CURRENT_REQUEST.get().devices
             model.base_model.runtime.set_devices(devices, request.gpu_limits)
             finish_placement(model, devices)

@@ -20,7 +20,7 @@ from transformers.utils import logging
 from ..files.staging import staged
 from ..network.moe import LatentMoE
 from ..offload.disk_tensor import DiskTensor
-from ..publisher import auto_map, upload_folder_for, without_transformers_copy
+from ..publisher import PROCESSOR_FILE, auto_map, upload_folder_for, without_transformers_copy, write_processor
 from ..training.parallel import gather_on_first_rank, is_sharded
 from ..weights.headers import DTYPE_NAMES, CheckpointError, StoredTensor, read_index
 from ..weights.packed_tensor import PackedTensor
@@ -116,6 +116,9 @@ def write_checkpoint(
     # Listing the old files is also a check, so that a damaged index is reported before the work and not after it.
     with staged_with_code(folder, obsolete=old_files, check=old_files) as scratch:
         write_configs(model, scratch)
+        # A processor that was saved here already may have settings that its user has changed.
+        if model.processor_settings is not None and not (folder / PROCESSOR_FILE).exists():
+            write_processor(scratch, model.processor_settings)
         write_shards(scratch, tensors, max_shard_size, variant)
 
 

@@ -8,6 +8,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from helpers import load
 from PIL import Image
 from sample_pictures import encoded
 
@@ -144,6 +145,16 @@ def test_settings_are_honoured_in_a_file_and_as_keywords(with_file, settings, ex
     keywords = {key: value for key, value in settings.items() if key not in ("sample_fps", "timestamp_mode")}
     for each in (nested, with_file(LIMITS | settings), KimiK3Processor.from_pretrained(MODEL, **LIMITS, **keywords)):
         assert torch.equal(pixel_values(each, picture), released(picture, **expected))
+
+
+def test_a_saved_model_keeps_its_processors_settings(sighted, tmp_path):
+    model = load(sighted)
+    model.save_pretrained(tmp_path)
+    KimiK3Processor.from_pretrained(MODEL).tokenizer.save_pretrained(tmp_path)
+    assert KimiK3Processor.from_pretrained(tmp_path).image_processor.in_patch_limit == 12
+    KimiK3Processor.from_pretrained(sighted, in_patch_limit=8).save_pretrained(tmp_path)
+    model.save_pretrained(tmp_path)
+    assert KimiK3Processor.from_pretrained(tmp_path).image_processor.in_patch_limit == 8
 
 
 def test_changed_settings_are_saved(tmp_path):
