@@ -15,7 +15,7 @@ from huggingface_hub import split_torch_state_dict_into_shards
 from safetensors.torch import save_file
 from torch import Tensor
 from transformers import PreTrainedModel
-from transformers.utils import logging
+from transformers.utils import ADAPTER_CONFIG_NAME, logging
 
 from ..files.staging import staged
 from ..network.moe import LatentMoE
@@ -113,8 +113,13 @@ def write_checkpoint(
     tensors = tensors_to_store(model, state_dict)
     check_loadable(model, tensors)
     old_files = functools.partial(weight_files, folder, variant)
-    # Listing the old files is also a check, so that a damaged index is reported before the work and not after it.
-    with staged_with_code(folder, obsolete=old_files, check=old_files) as scratch:
+
+    def check_folder() -> None:
+        old_files()  # With this, a damaged index is reported before the work and not after it.
+        if (folder / ADAPTER_CONFIG_NAME).exists():
+            raise FileExistsError(f"{folder} holds an adapter, which transformers would load on top of this model")
+
+    with staged_with_code(folder, obsolete=old_files, check=check_folder) as scratch:
         write_configs(model, scratch)
         # A processor that was saved here already may have settings that its user has changed.
         if model.processor_settings is not None and not (folder / PROCESSOR_FILE).exists():

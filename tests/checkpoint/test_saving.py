@@ -165,3 +165,10 @@ def test_shards_with_other_names_are_attached_and_replaced(copied, tmp_path):
     assert torch.equal(logits(model, ids), logits(load(copied), ids))
     model.save_pretrained(copied)
     assert not list(copied.glob("part*"))
+
+
+def test_a_folder_with_an_adapter_is_refused(model, tmp_path):
+    (tmp_path / "adapter_config.json").write_text("{}")
+    with pytest.raises(FileExistsError, match="holds an adapter"):
+        model.save_pretrained(tmp_path)
+    assert [path.name for path in tmp_path.iterdir()] == ["adapter_config.json"]
