@@ -124,5 +124,6 @@ def install(num_gpus, memory_bytes):
     vars(torch.cuda.random).update({name: function for name, function in CUDA.items() if "rng" in name})
     # torch.compile needs the two modules' functions to be different objects.
     vars(torch.accelerator).update({name: functools.partial(x) for name, x in (COMMON | ACCELERATOR).items()})
+    torch._C._host_emptyCache = ignore  # `torch.cuda.graph` calls it.
     threading.Thread.start = start_thread
     SimulatedOps().__enter__()
