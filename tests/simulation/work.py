@@ -130,7 +130,7 @@ class Graph:
     def __init__(self):
         self.is_ready = False
 
-    def capture_begin(self, pool=None, capture_error_mode="global"):
+    def capture_begin(self, pool=None, capture_error_mode="global", check_input_liveness=False):
         self.stream = current_stream()
         if self.stream is default_stream() or thread.capture is not None:
             raise SimulatedError(f"A capture begins on the default stream, or inside another, at {caller()}")
