@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
+from machine import GIB
 from torch import Tensor
 from transformers import PreTrainedModel
 from workload import Workload
@@ -16,6 +17,7 @@ from kimi_k3.network.linear import PackedLinear, matrix_of
 from kimi_k3.ops.dispatch import choose_ops
 
 MATRIX_SIZE = 2048
+ROW_LENGTH = 8192
 
 
 class TokenCost(NamedTuple):
@@ -30,13 +32,13 @@ def median_seconds(function: Callable[[], object]) -> float:
 
 
 @functools.cache
-def gigabyte_of_ones() -> Tensor:
-    return torch.ones(1 << 15, 1 << 13)
+def rows_of_ones(num_bytes: int) -> Tensor:
+    return torch.ones(num_bytes // torch.float32.itemsize // ROW_LENGTH, ROW_LENGTH)
 
 
-def bytes_per_second() -> float:
+def bytes_per_second(num_bytes: int = GIB) -> float:
     """Measure the fastest of three ways to read memory once: two of torch's, and our own float32 product."""
-    values = gigabyte_of_ones()
+    values = rows_of_ones(num_bytes)
     readers: list[Callable[[], object]] = [
         values.sum,
         lambda: values @ values[0],
@@ -45,13 +47,13 @@ def bytes_per_second() -> float:
     return values.nbytes / min(median_seconds(read) for read in readers)
 
 
-def flops_per_second(dtype: torch.dtype) -> float:
+def flops_per_second(dtype: torch.dtype, size: int = MATRIX_SIZE) -> float:
     """Measure torch's matrix product in float32 and in `dtype`, and return the better rate."""
     times = []
     for product_dtype in {torch.float32, dtype}:
-        matrix = torch.randn(MATRIX_SIZE, MATRIX_SIZE).to(product_dtype)
+        matrix = torch.randn(size, size).to(product_dtype)
         times.append(median_seconds(functools.partial(torch.mm, matrix, matrix.T)))
-    return 2 * MATRIX_SIZE**3 / min(times)
+    return 2 * size**3 / min(times)
 
 
 def token_cost(model: PreTrainedModel, workload: Workload) -> TokenCost:

@@ -42,15 +42,20 @@ def make_checkpoint_and_gguf(
     llama_cpp.build()
     if not gguf.exists():
         llama_cpp.convert(folder, gguf, LLAMA_CPP_TRUNKS[trunk])
-    if not trunk.startswith("int"):
-        return folder, gguf
+    return with_trunk(folder, trunk), gguf
 
-    prepared = scratch / f"{name}-{trunk}"
+
+def with_trunk(folder: Path, trunk: str) -> Path:
+    """Return the checkpoint with this trunk. An int8 or int4 one is prepared beside it, unless that has been done."""
+    if not trunk.startswith("int"):
+        return folder
+
+    prepared = folder.with_name(f"{folder.name}-{trunk}")
     bits = trunk.removeprefix("int")
     exit_status = run_cli(["prepare", str(folder), str(prepared), *(f"{option}={bits}" for option in BITS_OPTIONS)])
     if exit_status:
         sys.exit(exit_status)
-    return prepared, gguf
+    return prepared
 
 
 def copy_demo_tokenizer(folder: Path) -> None:
@@ -64,8 +69,16 @@ def shard_paths(folder: Path) -> list[Path]:
 
 
 def median_relative_error(actual: Tensor, expected: Tensor) -> float:
-    """Compare two `[batch, tokens, hidden]` tensors token by token, and return the median."""
+    """Compare two tensors row by row, as `[batch, tokens, hidden]` token by token, and return the median."""
     return ((actual - expected).norm(dim=-1) / expected.norm(dim=-1)).median().item()
+
+
+def require_agreement(what: str, actual: Tensor, expected: Tensor) -> None:
+    """Print how far a result is from the torch back end's, and exit if it is wrong."""
+    error = median_relative_error(actual.float().cpu(), expected.float().cpu())
+    print(f"Median error of {what}, against the torch back end: {error:.3f}", flush=True)
+    if not error < MAX_RELATIVE_ERROR:  # This form also catches NaN.
+        sys.exit("The output is wrong, so it is not timed")
 
 
 @torch.no_grad()
@@ -81,7 +94,4 @@ def check_output(model: PreTrainedModel, folder: Path) -> None:
     # One kernel multiplies a few tokens, and another multiplies many. These two lengths use both.
     for num_tokens in 3, 12:
         actual = model.base_model(input_ids[:, :num_tokens], output_hidden_states=True).hidden_states[4]
-        error = median_relative_error(actual, expected[:, :num_tokens])
-        print(f"Median error of {num_tokens} tokens after four layers, against the torch back end: {error:.3f}")
-        if not error < MAX_RELATIVE_ERROR:  # This form also catches NaN.
-            sys.exit("The output is wrong, so it is not timed")
+        require_agreement(f"{num_tokens} tokens after four layers", actual, expected[:, :num_tokens])

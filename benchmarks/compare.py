@@ -15,7 +15,7 @@ import torch
 from checkpoints import LLAMA_CPP_TRUNKS, check_output, make_checkpoint_and_gguf, shard_paths
 from machine import warm_page_cache
 from transformers import PreTrainedModel
-from workload import Workload, tokens_per_second
+from workload import Workload, tokens_per_second, unskipped_tokens_per_second
 
 from kimi_k3 import KimiK3ForConditionalGeneration
 
@@ -51,9 +51,7 @@ def measure_round(model: PreTrainedModel, folder: Path, gguf: Path, workload: Wo
     our_speed = tokens_per_second(model, workload, seed)
     unskipped_speed = our_speed
     if workload.prompt_tokens:
-        # A last layer that has a hook skips no positions.
-        with model.base_model.layers[-1].register_forward_hook(lambda *_: None):
-            unskipped_speed = tokens_per_second(model, workload, seed)
+        unskipped_speed = unskipped_tokens_per_second(model, workload, seed)
     bandwidth = (bandwidth_before + ceilings.bytes_per_second()) / 2
     flops = ceilings.flops_per_second(model.dtype)
 

@@ -4,6 +4,7 @@ import mmap
 import multiprocessing
 import os
 import re
+import sys
 from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -53,3 +54,11 @@ def in_new_process(function: Callable[..., T], *args: Any) -> T:
     """Call a function in a fresh process, whose peak memory owes nothing to earlier runs."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *args).result()
+
+
+def python_command() -> list[str]:
+    """Return the words that stood before this script's name, so that another script can be run in the same way.
+
+    They include any wrapper, such as a profiler or tests/simulated_cuda.py.
+    """
+    return [sys.executable, *sys.orig_argv[1 : -len(sys.argv)]]

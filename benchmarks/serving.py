@@ -1,4 +1,4 @@
-"""Time `kimi-k3 serve` through the openai client, or put it under sustained load. docs/serving.md has the results.
+"""Time `kimi-k3 serve` over HTTP, or put it under sustained load. docs/serving.md has the results.
 
 python benchmarks/serving.py speed --work SCRATCH
 python benchmarks/serving.py soak
@@ -10,23 +10,18 @@ import functools
 import json
 import random
 import statistics
-import subprocess
-import sys
 import time
-import warnings
 from collections import Counter
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import httpx
 import llama_cpp
-import openai
-import psutil
 import torch
 from checkpoints import DEMO_TEXT_TOKENS, copy_demo_tokenizer, make_checkpoint_and_gguf, shard_paths
 from machine import warm_page_cache
+from server_client import arrival_times, running_server
 from workload import Workload
 
 QUESTIONS = ("Who are you?", "Tell me a story.", "Hello", "What is the weather in Paris?")
@@ -37,49 +32,9 @@ SOAK_CLIENTS = 16
 REQUESTS_PER_REPORT = 250
 
 
-class Server(NamedTuple):
-    """A running `kimi-k3 serve`, and a client for it."""
-
-    client: openai.OpenAI
-    process: psutil.Process
-
-
-@contextlib.contextmanager
-def running_server(*options: object) -> Iterator[Server]:
-    """Run `kimi-k3 serve` with these options, on a free port."""
-    command = [Path(sys.executable).with_name("kimi-k3"), "serve", "--port", 0, *options]
-    with subprocess.Popen([str(word) for word in command], stdout=subprocess.PIPE, text=True) as process:
-        try:
-            assert process.stdout is not None
-            url = process.stdout.readline().split()[-1]  # The server's first line ends with its address.
-            client = openai.OpenAI(base_url=url, api_key="none", max_retries=0)
-            yield Server(client, psutil.Process(process.pid))
-        finally:
-            process.terminate()
-
-
-def token_arrival_times(client: openai.OpenAI, num_tokens: int, seed: int) -> list[float]:
-    """Stream one completion. It samples among 50 random tokens, so that the chosen experts vary."""
-    token_ids = random.Random(seed).sample(range(DEMO_TEXT_TOKENS), 50)
-    warnings.simplefilter("ignore", DeprecationWarning)  # The client gives one for this route.
-    chunks = client.completions.create(
-        model="kimi-k3",
-        prompt=token_ids[:1],
-        max_tokens=num_tokens,
-        stream=True,
-        logit_bias={str(token_id): 100 for token_id in token_ids},
-        temperature=2,
-        logprobs=0,
-    )
-    return [time.perf_counter() for _ in chunks]
-
-
-def total_speed(client: openai.OpenAI, num_streams: int, num_tokens: int, seed: int) -> float:
+def total_speed(url: str, num_streams: int, num_tokens: int, seed: int) -> float:
     """Measure the tokens a second of all streams together, during the time in which all of them are decoding."""
-    seeds = [100 * seed + index for index in range(num_streams)]
-    with ThreadPoolExecutor(num_streams) as pool:
-        streams = list(pool.map(functools.partial(token_arrival_times, client, num_tokens), seeds))
-
+    streams = arrival_times(url, num_streams, num_tokens, seed)
     all_started = max(arrivals[0] for arrivals in streams)
     first_finished = min(arrivals[-1] for arrivals in streams)
     speeds = []
@@ -100,8 +55,8 @@ def measure_speed(scratch: Path, preset: str, num_rounds: int) -> None:
             warm_page_cache([gguf])
             theirs = llama_cpp.tokens_per_second(gguf, torch.get_num_threads(), batch)
             warm_page_cache(shard_paths(folder))
-            single = total_speed(server.client, num_streams=1, num_tokens=40, seed=seed)
-            batched = total_speed(server.client, num_streams=32, num_tokens=20, seed=seed)
+            single = total_speed(server.url, num_streams=1, num_tokens=40, seed=seed)
+            batched = total_speed(server.url, num_streams=32, num_tokens=20, seed=seed)
             rounds.append((theirs, single, batched))
 
     theirs, single, batched = (statistics.median(speeds) for speeds in zip(*rounds, strict=True))
@@ -152,7 +107,7 @@ def soak(num_requests: int) -> None:
     outcomes: Counter[str] = Counter()
     with running_server("--prefix-memory", "20MB") as server, ThreadPoolExecutor(SOAK_CLIENTS) as pool:
         headers = {"content-type": "application/json"}
-        client = httpx.Client(base_url=str(server.client.base_url), headers=headers, timeout=120)
+        client = httpx.Client(base_url=server.url, headers=headers, timeout=120)
         for start in range(0, num_requests, REQUESTS_PER_REPORT):
             end = start + REQUESTS_PER_REPORT
             outcomes.update(pool.map(functools.partial(send_random_request, client), range(start, end)))

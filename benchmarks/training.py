@@ -13,14 +13,12 @@ from typing import NamedTuple
 import torch
 from checkpoints import make_checkpoint, shard_paths
 from machine import GIB, in_new_process, occupy_memory, process_memory, warm_page_cache
-from peft import LoraConfig, get_peft_model
-from torch import Tensor, nn
+from training_steps import LORA_TOKENS, make_training_step, time_lora, with_lora
 from transformers import AutoModelForCausalLM, PreTrainedModel
 from workload import random_ids, time_call
 
 from kimi_k3 import KimiK3ForCausalLM
 
-LORA_TOKENS = 512
 # These changes give `dev` the options of Kimi-Linear, for which transformers has a model of its own.
 KIMI_LINEAR_CHANGES = [
     "vocab_size=4096",
@@ -47,45 +45,11 @@ class TrainingResult(NamedTuple):
         return f"{self.step_seconds:.2f} s, {self.peak_bytes / 1e9:.1f} GB"
 
 
-def make_training_step(model: nn.Module, input_ids: Tensor) -> Callable[[], float]:
-    """Return a function that takes one AdamW step on these tokens, and returns the loss."""
-    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizer = torch.optim.AdamW(trainable, lr=1e-5, fused=True)
-
-    def step() -> float:
-        loss = model(input_ids, labels=input_ids).loss
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        return loss.item()
-
-    return step
-
-
 def measure_lora(folder: Path, targets: str | list[str], num_rounds: int) -> None:
     """Time a LoRA step against forward passes. The peak memory is meaningful only in a new process."""
     size_before = process_memory("RssAnon")
     base_model = KimiK3ForCausalLM.from_pretrained(folder)
-    model = get_peft_model(base_model, LoraConfig(r=16, target_modules=targets))
-    model.train().gradient_checkpointing_enable()
-    input_ids = random_ids(base_model, 1, LORA_TOKENS, seed=0)
-    step = make_training_step(model, input_ids)
-
-    @torch.no_grad()
-    def forward() -> None:
-        model(input_ids, use_cache=False)
-
-    def forward_without_adapter() -> None:
-        with model.disable_adapter():
-            forward()
-
-    step()  # This step only warms up.
-    rounds = [(time_call(forward), time_call(step), time_call(forward_without_adapter)) for _ in range(num_rounds)]
-    forward_seconds, step_seconds, base_seconds = (statistics.median(times) for times in zip(*rounds, strict=True))
-    print(
-        f"A step takes {step_seconds:.1f} s: {step_seconds / forward_seconds:.2f} forward passes, "
-        f"or {step_seconds / base_seconds:.2f} without the adapter"
-    )
+    print(time_lora(with_lora(base_model, targets), random_ids(base_model, 1, LORA_TOKENS, seed=0), num_rounds))
     peak_growth = process_memory("VmHWM") - process_memory("RssFile") - size_before
     print(f"Peak memory beside mapped weights: {peak_growth / 1e9:.2f} GB")
     print(base_model.memory_report(measure_disk=False))

@@ -52,9 +52,11 @@ def random_ids(model: PreTrainedModel, batch_size: int, num_tokens: int, seed: i
 
 
 def time_call(function: Callable[..., object], *args: Any, **kwargs: Any) -> float:
-    """Call a function once, and return the seconds that it took."""
+    """Call a function once, and return the seconds that it took, with whatever work it left to a GPU."""
     start = time.perf_counter()
     function(*args, **kwargs)
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
     return time.perf_counter() - start
 
 
@@ -68,9 +70,15 @@ def tokens_per_second(model: PreTrainedModel, workload: Workload, seed: int, **k
     random_tokens = RandomTokens(seed)
     options = {"max_new_tokens": workload.decode_steps + 1, "eos_token_id": None, "do_sample": False} | kwargs
 
-    start = time.perf_counter()
-    model.generate(input_ids, attention_mask=torch.ones_like(input_ids), logits_processor=[random_tokens], **options)
+    mask = torch.ones_like(input_ids)
+    seconds = time_call(model.generate, input_ids, attention_mask=mask, logits_processor=[random_tokens], **options)
     if workload.prompt_tokens:
-        return workload.prompt_tokens / (time.perf_counter() - start)
+        return workload.prompt_tokens / seconds
     decoding_seconds = random_tokens.step_times[-1] - random_tokens.step_times[0]
     return workload.batch_size * workload.decode_steps / decoding_seconds
+
+
+def unskipped_tokens_per_second(model: PreTrainedModel, workload: Workload, seed: int) -> float:
+    """Measure a prompt's speed when the last layer computes every position, which it does if it has a hook."""
+    with model.base_model.layers[-1].register_forward_hook(lambda *_: None):
+        return tokens_per_second(model, workload, seed)
