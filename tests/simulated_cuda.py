@@ -18,11 +18,13 @@ def install(num_gpus=1, memory_bytes=80 << 30, real_kernels=False):
     for name in IMPORTED_FIRST:
         with contextlib.suppress(ImportError):
             importlib.import_module(name)
-    from simulation import cuda, tensors, triton_kernels
+    from simulation import cuda, distributed, tensors, triton_kernels
 
     triton_kernels.install(real_kernels)
     tensors.install()
     cuda.install(num_gpus, memory_bytes)
+    if "LOCAL_RANK" in os.environ:
+        distributed.install()
 
 
 def main():

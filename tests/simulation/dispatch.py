@@ -6,14 +6,17 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from .buffers import ANYWHERE, Buffer, buffer_of, gpu_of, has_storage, set_tag, tag_of, use_tensors
+from .distributed import check_on_host
 from .state import HOST, SimulatedError, caller, count, thread, thread_state
 from .streams import current_stream
 from .work import queue, tensors_in
 
 aten = torch.ops.aten
 COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+FAKE = torch._C._TorchDispatchModeKey.FAKE
 INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_, aten._unsafe_index}
 ALLOCATING = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
+OTHER_VIEWS = {"_unsafe_view", "_wrap_tensor_autograd", "wait_tensor"}  # The last two pass on a collective's result.
 # Their result, or its shape, is a value on the GPU that the host must know.
 WAITING_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
@@ -25,7 +28,7 @@ class Op:
         self.func = func
         self.name = func.overloadpacket.__name__
         self.is_composite = torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), COMPOSITE)
-        self.is_view = func.is_view or torch.Tag.inplace_view in func.tags or func is aten._unsafe_view.default
+        self.is_view = func.is_view or torch.Tag.inplace_view in func.tags or self.name in OTHER_VIEWS
         self.waits = bool(WAITING_TAGS.intersection(func.tags))
         parameters = func._schema.arguments
         self.written = [(index, x.name) for index, x in enumerate(parameters) if x.is_write]
@@ -58,6 +61,8 @@ class SimulatedOps(TorchDispatchMode):
         kwargs = kwargs or {}
         if thread.is_raw or not isinstance(func, torch._ops.OpOverload) or func.namespace == "prim":
             return func(*args, **kwargs)
+        if torch._C._get_dispatch_mode(FAKE) is not None:  # DTensor is working out shapes, on no device at all.
+            return func(*args, **kwargs)
         tensors = tensors_in((args, kwargs))
         if types and not all(map(has_storage, tensors)):
             return NotImplemented  # A subclass takes the op apart, and its parts come back here.
@@ -85,6 +90,7 @@ def make(op, device, args, kwargs):
 
 
 def run_on_host(op, tensors, args, kwargs):
+    check_on_host(op)
     tags = {tag_of(tensor) for tensor in tensors}
     if tags - {None, ANYWHERE}:
         use_tensors(None, *op.uses(args, kwargs))
