@@ -9,6 +9,7 @@ import torch
 from helpers import ROOT, load, stored, write_shifted
 from huggingface_hub import constants
 from make_checkpoint import PRESETS, REFERENCE_SETTING, reference_folder, write_checkpoint
+from xdist.scheduler import LoadFileScheduling
 
 from kimi_k3.demo import MODEL
 
@@ -22,6 +23,44 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # threads that spin for a core would ma
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     torch.set_num_threads(1)
 
+MAX_GPU_WORKERS = 16
+GPU_BYTES_PER_WORKER = 2 << 30  # Each has a CUDA context of its own.
+SIMULATED_RUNS = "test_gpu_simulated.py"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--share", metavar="I/N", help="run every Nth test, from the Ith on, as in 1/2 and 2/2")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_cmdline_main(config):
+    """On a GPU, most of the time goes into compiling kernels, so `-m gpu` spreads single tests over many workers."""
+    if config.option.markexpr == "gpu" and torch.cuda.is_available():
+        given = {str(argument).partition("=")[0] for argument in config.invocation_params.args}
+        if "--maxprocesses" not in given:
+            num_fitting = torch.cuda.get_device_properties(0).total_memory // GPU_BYTES_PER_WORKER
+            config.option.maxprocesses = max(1, min(MAX_GPU_WORKERS, num_fitting))
+        if "--dist" not in given:
+            config.option.dist = "worksteal"
+    return (yield)
+
+
+class SimulatedRunsFirst(LoadFileScheduling):
+    """Hands out the long runs on simulated GPUs first, and one by one. xdist would give them to one worker, last."""
+
+    def _split_scope(self, nodeid):
+        return nodeid if SIMULATED_RUNS in nodeid else super()._split_scope(nodeid)
+
+    def _assign_work_unit(self, node):
+        run = next((scope for scope in self.workqueue if SIMULATED_RUNS in scope), None)
+        if run is not None:
+            self.workqueue.move_to_end(run, last=False)
+        super()._assign_work_unit(node)
+
+
+def pytest_xdist_make_scheduler(config, log):
+    return SimulatedRunsFirst(config, log) if config.option.dist == "loadfile" else None
+
 
 def pytest_ignore_collect(collection_path, config):
     """So that `-m gpu` needs none of the libraries that the other tests import."""
@@ -34,7 +73,7 @@ def pytest_ignore_collect(collection_path, config):
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """The quick tier keeps the first and the last case of a `mostly_slow` test."""
     cases = defaultdict(list)
     for item in items:
@@ -43,6 +82,9 @@ def pytest_collection_modifyitems(items):
     for same_test in cases.values():
         for item in same_test[1:-1]:
             item.add_marker(pytest.mark.slow)
+    if config.option.share:
+        first, step = map(int, config.option.share.split("/"))
+        items[:] = items[first - 1 :: step]
 
 
 @pytest.fixture

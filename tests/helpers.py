@@ -47,12 +47,12 @@ def open_files(folder):
     return [line for line in handles + Path("/proc/self/maps").read_text().splitlines() if str(folder) in line]
 
 
-def python(*arguments):
+def python(*arguments, timeout=400):
     """Its standard output. Nothing is fetched, and remote code is copied to a folder of its own."""
     with tempfile.TemporaryDirectory() as home:
         settings = os.environ | {"HF_HOME": home, "HF_HUB_OFFLINE": "1", "GLOO_SOCKET_IFNAME": "lo"}
         command = [sys.executable, *map(str, arguments)]
-        done = subprocess.run(command, env=settings, capture_output=True, text=True, timeout=400)
+        done = subprocess.run(command, env=settings, capture_output=True, text=True, timeout=timeout)
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-8000:]
     return done.stdout
 
