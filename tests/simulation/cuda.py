@@ -1,5 +1,6 @@
 """`torch.cuda` and `torch.accelerator` for simulated H100s."""
 
+import _thread
 import contextlib
 import functools
 import threading
@@ -104,17 +105,19 @@ ACCELERATOR = {
 }
 
 
-def start_thread(self, start=threading.Thread.start):
+def start_thread(function, args, kwargs=None, start=_thread.start_new_thread):
     """torch keeps its dispatch modes for each thread, so a new one has to enter ours."""
-    run = self.run
+    return start(run_simulated, (function, *args), kwargs or {})
 
-    @functools.wraps(run)
-    def run_simulated():
-        with SimulatedOps():
-            run()
 
-    self.run = run_simulated
+def start_thread_object(self, start=threading.Thread.start):
+    self.run = functools.partial(run_simulated, self.run)
     start(self)
+
+
+def run_simulated(function, *args, **kwargs):
+    with SimulatedOps():
+        function(*args, **kwargs)
 
 
 def install(num_gpus, memory_bytes):
@@ -125,5 +128,6 @@ def install(num_gpus, memory_bytes):
     # torch.compile needs the two modules' functions to be different objects.
     vars(torch.accelerator).update({name: functools.partial(x) for name, x in (COMMON | ACCELERATOR).items()})
     torch._C._host_emptyCache = ignore  # `torch.cuda.graph` calls it.
-    threading.Thread.start = start_thread
+    _thread.start_new_thread = start_thread
+    threading.Thread.start = start_thread_object
     SimulatedOps().__enter__()

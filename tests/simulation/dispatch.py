@@ -1,6 +1,8 @@
 """The rules for each of torch's ops: which devices it may mix, whether it waits, and what it reads and writes."""
 
 import functools
+import math
+import mmap
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -17,6 +19,8 @@ FAKE = torch._C._TorchDispatchModeKey.FAKE
 INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_, aten._unsafe_index}
 ALLOCATING = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
 OTHER_VIEWS = {"_unsafe_view", "_wrap_tensor_autograd", "wait_tensor"}  # The last two pass on a collective's result.
+HUGE_BYTES = 1 << 30
+MAP_NORESERVE = 0x4000  # This is Linux's number, which Python names only from 3.13.
 # Their result, or its shape, is a value on the GPU that the host must know.
 WAITING_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
@@ -103,7 +107,7 @@ def run_on_host(op, tensors, args, kwargs):
 
 def run_on_gpu(op, device, args, kwargs):
     if op.func.overloadpacket in ALLOCATING:
-        result = op.func(*args, **kwargs)
+        result = allocate(op, args, kwargs)
         Buffer(result, device)
         return result
     if must_wait(op, args, kwargs):
@@ -111,6 +115,17 @@ def run_on_gpu(op, device, args, kwargs):
     if op.func is not aten._local_scalar_dense.default:
         count("launch", op.name, device)
     return queue(device, op.compute, op.uses, (args, kwargs))
+
+
+def allocate(op, args, kwargs):
+    """Make an empty tensor. A huge one takes the host's memory only where it is touched, so it may exceed that."""
+    if op.func is aten.empty.memory_format:
+        dtype = kwargs.get("dtype") or torch.get_default_dtype()
+        nbytes = math.prod(args[0]) * dtype.itemsize
+        if nbytes >= HUGE_BYTES:
+            pages = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE | MAP_NORESERVE)
+            return torch.frombuffer(pages, dtype=dtype).view(args[0])
+    return op.func(*args, **kwargs)
 
 
 def must_wait(op, args, kwargs):

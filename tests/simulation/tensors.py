@@ -135,7 +135,7 @@ def numpy(tensor, force=False):
             raise TypeError(f"can't convert {tensor.device} device type tensor to numpy, at {caller()}")
         tensor = tensor.cpu()
     if not thread.is_raw:
-        use_tensors(None, [tensor], [])
+        use_tensors(None, [], [tensor])  # The array may be written to.
     with raw():
         return TensorBase.numpy(tensor, force=force)
 
