@@ -138,7 +138,7 @@ def add_server_options(command: argparse.ArgumentParser) -> None:
         "--prompt-chunk",
         type=bounded(int, 1),
         metavar="N",
-        help="prompt tokens in a step; default: 512, or 4096 from disk",
+        help="prompt tokens in a step; default: 512, 4096 from disk, or all that fit if a GPU lacks experts",
     )
 
 

@@ -14,6 +14,8 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
+from transformers import PreTrainedModel
+
 from ..offload.budget import AMPLE_CHUNK_TOKENS, MIN_CHUNK_TOKENS
 from .source import find_checkpoint, load_model_from_args, load_processor, read_config
 
@@ -107,13 +109,19 @@ def build_server(args: argparse.Namespace, api_key: str | None) -> tuple[Engine,
         raise ValueError(f"--max-context is {max_context:,}, and this model's context is {model_context:,}")
     model = load_model_from_args(folder, args)
 
-    # Each chunk of a prompt reads the weights on disk again, so a model that has any takes larger chunks.
-    default_chunk = AMPLE_CHUNK_TOKENS if model.base_model.runtime.reads_from_disk else MIN_CHUNK_TOKENS
     prefixes = model.prefix_store(args.prefix_memory)
     prefixes.watches_model = False  # Nothing changes the weights while the server runs.
-    engine = Engine(model, prefixes, args.max_batch, args.max_queue, args.prompt_chunk or default_chunk)
+    chunk_size = args.prompt_chunk or default_chunk_size(model.base_model, max_context)
+    engine = Engine(model, prefixes, args.max_batch, args.max_queue, chunk_size)
     encoder = RequestEncoder(model, processor, max_context)
     return engine, build_app(engine, encoder, model_names(args.model), api_key)
+
+
+def default_chunk_size(model: PreTrainedModel, max_context: int) -> int:
+    """Take larger chunks of prompts if each one copies experts to a GPU again, or reads weights from disk again."""
+    if model.runtime.copies_experts(model):
+        return max_context  # The runtime cuts this to what fits.
+    return AMPLE_CHUNK_TOKENS if model.runtime.reads_from_disk else MIN_CHUNK_TOKENS
 
 
 def model_names(source: str) -> list[str]:

@@ -204,7 +204,7 @@ class KimiK3GenerationMixin(GenerationHooks):
             runtime = self.base_model.runtime
             if self.base_model.device.type == "cpu":
                 runtime.host_memory.require_prompt(rows, len(unseen), num_cached)
-            chunk_size = runtime.chunk_size(self.base_model.device, rows, len(unseen), num_cached + len(unseen))
+            chunk_size = runtime.chunk_size(self.base_model, rows, len(unseen), num_cached + len(unseen))
 
         for start in unseen[::chunk_size]:
             stop = min(start + chunk_size, unseen.stop)

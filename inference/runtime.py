@@ -14,7 +14,7 @@ from ..network.experts import PackedExperts
 from ..network.kda import KimiDeltaAttention
 from ..network.mla import LatentAttention
 from ..network.sequences import PassContext
-from ..offload.budget import AMPLE_CHUNK_TOKENS, PassSize
+from ..offload.budget import PassSize
 from ..offload.gpu_memory import GpuMemory
 from ..offload.host_memory import HostMemory
 from ..ops.dispatch import Ops
@@ -22,6 +22,8 @@ from .replay import Replayer
 
 Output = TypeVar("Output")
 ATTENTION_CLASSES = (KimiDeltaAttention, LatentAttention)
+
+SINGLE_TOKEN = PassSize(rows=1, tokens=1, num_cached=0)
 
 
 class Runtime:
@@ -76,13 +78,21 @@ class Runtime:
     def reads_from_disk(self) -> bool:
         return self.host_memory.reader is not None
 
+    def open_gpu_memory(self, model: PreTrainedModel) -> GpuMemory:
+        """Return the budget of the GPUs, for the layers as they lie now."""
+        memory = self.gpu_memory
+        if not memory.is_open:
+            memory.layer_devices = {layer.device.type for layer in model.layers}
+            memory.open(packed_experts_by_gpu(model), model.config, model.dtype, Ops(cpu=model.ops.cpu))
+        return memory
+
     def reserve(self, model: PreTrainedModel, size: PassSize) -> None:
         """Make the caches of experts, on the host and on each GPU, leave room for a pass."""
-        self.host_memory.reserve(size)
         if torch.compiler.is_compiling():
+            self.host_memory.reserve(size)
             return
-        if not self.gpu_memory.is_open:
-            self.gpu_memory.open(packed_experts_by_gpu(model), model.config, model.dtype, Ops(cpu=model.ops.cpu))
+        is_all_on_gpus = self.open_gpu_memory(model).layer_devices == {"cuda"}
+        self.host_memory.reserve(SINGLE_TOKEN if is_all_on_gpus else size)
         if self.gpu_memory.pools:
             if torch.is_grad_enabled():
                 self.gpu_memory.optimizer_bytes = optimizer_bytes(model)
@@ -97,11 +107,23 @@ class Runtime:
         """Tell whether caches of these lengths fit the budgets together."""
         return self.host_memory.fits(lengths) and self.gpu_memory.fits(lengths)
 
-    def chunk_size(self, device: torch.device, rows: int, tokens: int, context: int) -> int:
-        """Return how many of each row's `tokens` should go through the layers together, with `context` in all."""
-        size = self.host_memory.chunk_size(rows, tokens, context)
-        if device.type == "cuda":
-            return min(size, max(1, AMPLE_CHUNK_TOKENS // rows))
+    def copies_experts(self, model: PreTrainedModel) -> bool:
+        """Tell whether even the smallest pass may have to copy experts to a GPU."""
+        return self.open_gpu_memory(model).copies_experts(SINGLE_TOKEN)
+
+    def chunk_size(
+        self, model: PreTrainedModel, rows: int, tokens: int, context: int, other_lengths: Sequence[int] = ()
+    ) -> int:
+        """Return how many of each row's `tokens` should go through the layers together, with `context` in all.
+
+        `other_lengths` are those of other caches that take memory meanwhile.
+        """
+        gpu_memory = self.open_gpu_memory(model)
+        size = tokens
+        if gpu_memory.layer_devices != {"cuda"}:
+            size = self.host_memory.chunk_size(rows, tokens, context)
+        if "cuda" in gpu_memory.layer_devices:
+            size = min(size, gpu_memory.max_chunk_size(PassSize(rows, tokens, context - tokens, other_lengths)))
         return size
 
     # Passes

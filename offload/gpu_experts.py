@@ -1,8 +1,7 @@
 """The GPU tier of one layer's experts: those in its slots, and the way of those that are missing."""
 
-import contextlib
 import functools
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple, Protocol
 
@@ -10,14 +9,16 @@ import torch
 from torch import Tensor
 
 from ..weights.banks import BankProduct, StackedBank
-from ..weights.waves import Choices, RoutedTokens, Wave
-from .expert_source import Delivery, ExpertMatrices, HostSource, SumExperts, WaveDelivery
-from .gpu_link import PASSING_SLOTS, PROBED_EXPERTS, GpuLink
-from .gpu_policy import FetchPlan, SlotPlanner
+from ..weights.waves import RoutedTokens, Wave
+from .expert_source import Delivery, HostSource, SumExperts, WaveDelivery
+from .gpu_choices import GPU_WAVE_VALUES, ChoiceIndex, moved
+from .gpu_host_reads import cache_on_host, host_scope
+from .gpu_link import GpuLink
+from .gpu_misses import Arrival, SplitSum, run_rounds
+from .gpu_policy import FetchPlan, SlotPlanner, is_prompt
 from .gpu_slots import Slots
+from .gpu_uploads import Upload, sending
 from .graph_breaks import outside_graphs
-
-GPU_WAVE_VALUES = 1 << 26  # A wave's input has up to this many values.
 
 
 class ExpertLayer(Protocol):
@@ -33,19 +34,27 @@ class ExpertLayer(Protocol):
 
 
 class GpuExperts:
-    """The GPU copies of one layer's experts. If all fit, slot i holds expert i, so routing never waits for the host."""
+    """The GPU copies of one layer's experts. If all fit, slot i holds expert i, so routing never waits for the host.
 
-    def __init__(self, link: GpuLink, layer: ExpertLayer, num_slots: int) -> None:
+    `link` leads to the layer's own GPU, and `all_links` to each of the model's.
+    """
+
+    def __init__(self, link: GpuLink, all_links: Sequence[GpuLink], layer: ExpertLayer, slots: Slots) -> None:
         self.link = link
+        self.all_links = all_links
         self.layer = layer
-        self.slots = Slots(link.layout, num_slots, link.device)
-        self.planner = SlotPlanner(layer.num_experts, num_slots)
-        self.is_resident = num_slots == layer.num_experts
-        if self.is_resident:
-            self.admit({expert: expert for expert in range(num_slots)})
+        self.slots = slots
+        self.planner = SlotPlanner(layer.num_experts, len(slots))
+        self.is_resident = False
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return type(None), ()  # A copy of the model fills slots of its own.
+
+    def first_experts(self) -> dict[int, int]:
+        """Choose experts for the slots, before any pass has asked for them."""
+        if len(self.slots) == self.layer.num_experts:
+            return {expert: expert for expert in range(len(self.slots))}
+        return self.planner.fill_empty()
 
     def fetch(self, routed: RoutedTokens, may_use_cpu: bool) -> AbstractContextManager[Delivery]:
         expert_ids = routed.choices.expert_ids
@@ -66,93 +75,88 @@ class GpuExperts:
 
     @torch.compiler.disable
     def run_with_misses(self, routed: RoutedTokens, may_use_cpu: bool, sum_experts: SumExperts) -> Tensor:
-        """Let the GPU work on the experts that it has or is sent, while the CPU computes the others."""
-        expert_ids = routed.choices.expert_ids.cpu()
-        with self.link.lock:
-            if self.link.timings is None:
-                probed = self.read_from_host(range(min(PROBED_EXPERTS, self.layer.num_experts)))
-                self.link.measure((matrices for _, matrices in probed), routed.inputs.dtype)
-            plan = self.plan(expert_ids, len(routed.inputs), may_use_cpu)
-            # The CPU's inputs are copied now, because a later copy would wait for all the GPU's work.
-            for_cpu = cpu_share(routed, expert_ids, plan.computed) if plan.computed else None
-            with contextlib.closing(self.waves(expert_ids, plan)) as waves:
-                total = sum_experts(routed, waves)
-        if for_cpu is None:
-            return total
-        with self.layer.host_source.fetch(for_cpu, may_use_cpu=True) as delivery:
-            return total + delivery.run(sum_experts).to(total.device)
+        """Share the missing experts among the link and the CPU, and for a prompt among the other GPUs too."""
+        # All that the CPU may need comes with the choices, so this is the host's only wait for the GPU.
+        on_host = moved(routed, torch.device("cpu"))
+        torch.cuda.current_stream(self.link.device).synchronize()
+        index = ChoiceIndex(on_host.choices.expert_ids)
+        source = self.layer.host_source
+        with host_scope(source), self.link.lock:
+            links = [self.link]
+            # Adapters keep the work from the other GPUs as they do from the CPU, since they lie on this one.
+            if may_use_cpu and is_prompt(len(routed.choices.order), self.layer.num_experts):
+                links += [link for link in self.all_links if link is not self.link]
+            if may_use_cpu and self.link.timings is None:
+                self.link.measure(source, routed.inputs.dtype)
+            self.planner.observe(index.rows, len(routed.inputs))
+            plan = self.planner.plan(index.rows, self.link.timings if may_use_cpu else None, len(links))
+            self.count(plan)
+            cache_on_host(source, self.planner.most_used_first(index.rows.keys() - plan.present.keys()))
+            total = SplitSum(routed, index, links, sum_experts)
 
-    def plan(self, expert_ids: Tensor, num_tokens: int, may_use_cpu: bool) -> FetchPlan:
-        """Decide each chosen expert's way. `expert_ids` are the sorted choices, on the host."""
-        distinct, counts = expert_ids.unique_consecutive(return_counts=True)
-        rows = dict(zip(distinct.tolist(), counts.tolist(), strict=True))
-        self.planner.observe(rows, num_tokens)
-        plan = self.planner.plan(rows, self.link.timings if may_use_cpu else None)
-        self.link.needed += len(rows)
+            def on_gpu(arrival: Arrival) -> None:
+                total.add_on_gpu(arrival)
+                self.keep(arrival, plan.admitted)
+
+            rounds = plan.rounds(len(links), self.link.group_size)
+            present = Arrival(self.link, self.slots, plan.present)
+            on_cpu = functools.partial(total.add_on_cpu, source, on_host)
+            run_rounds(rounds, links, source, list(self.layer.shapes), present, on_gpu, on_cpu)
+            return total.result()
+
+    def count(self, plan: FetchPlan) -> None:
+        self.link.needed += sum(map(len, plan))
         self.link.found += len(plan.present)
         self.link.copied += len(plan.admitted) + len(plan.passing)
-        return plan
 
-    def waves(
-        self, expert_ids: Tensor, plan: FetchPlan, matrices: Sequence[str] = ()
-    ) -> Generator[Wave[StackedBank], None, None]:
-        """Give all the choices that the CPU does not compute. The GPU works on each wave while the next is copied."""
-        self.admit(plan.admitted)
-        in_slots = plan.present | plan.admitted
-        if in_slots:
-            yield self.wave(expert_ids, in_slots, self.slots.banks)
+    def keep(self, arrival: Arrival, admitted: Mapping[int, int]) -> None:
+        """Copy the admitted experts among these from their passing slots to their own, which stays within the GPU."""
+        for expert, place in arrival.places.items():
+            if expert in admitted:
+                slot = admitted[expert]
+                self.planner.vacate(slot)
+                self.slots.memory[slot].copy_(arrival.slots.memory[place])
+                self.planner.occupy(slot, expert)
 
-        uploader = self.link.uploader
-        arrived: dict[int, int] = {}
-        with contextlib.closing(self.read_from_host(plan.passing, matrices)) as from_host:
-            for index, (expert, expert_matrices) in enumerate(from_host):
-                group = self.link.passing[index // PASSING_SLOTS % 2]
-                slot = index % PASSING_SLOTS
-                group.released.wait(uploader.stream)
-                uploader.send(expert_matrices, group.slots, slot)
-                arrived[expert] = slot
-                if len(arrived) == PASSING_SLOTS or index + 1 == len(plan.passing):
-                    uploader.finish_copies()
-                    try:
-                        yield self.wave(expert_ids, arrived, group.slots.banks)
-                    finally:
-                        group.released.record(uploader.compute_stream)
-                    arrived = {}
+    def multiply_with_misses(self, matrix: str, product: BankProduct, ids: Tensor) -> Tensor:
+        """Do `FrozenBank.apply` for one matrix, and copy only that matrix of the experts that do not stay."""
+        index = ChoiceIndex(ids.cpu())
+        spans = []
+        results = []
 
-    def wave(self, expert_ids: Tensor, slots: Mapping[int, int], banks: Mapping[str, StackedBank]) -> Wave[StackedBank]:
-        """Make the wave of the choices whose experts are in `slots`, which gives each one's slot in the banks."""
-        slot_of_expert = torch.full((self.layer.num_experts,), -1, device="cpu")
-        slot_of_expert[list(slots)] = torch.tensor(list(slots.values()), device="cpu")
-        slot_of_choice = slot_of_expert[expert_ids]
-        places = (slot_of_choice >= 0).nonzero().flatten()
-        # From pageable memory, a copy could wait for all that the GPU has queued.
-        indices = torch.stack([places, slot_of_choice[places]]).pin_memory()
-        span, ids = indices.to(self.link.device, non_blocking=True)
-        return Wave(span, ids, banks)
+        def on_gpu(arrival: Arrival) -> None:
+            for wave in index.waves(arrival.slots, arrival.places, len(ids)):
+                assert isinstance(wave.span, Tensor)
+                spans.append(wave.span)
+                results.append(product(wave.banks[matrix], wave.span, wave.ids))
 
-    def admit(self, slots: Mapping[int, int]) -> None:
-        """Copy each of these experts into the slot that it is given, to stay."""
-        uploader = self.link.uploader
-        uploader.wait_for_compute()
-        try:
-            for expert, matrices in self.read_from_host(slots):
-                self.planner.vacate(slots[expert])
-                uploader.send(matrices, self.slots, slots[expert])
-                self.planner.occupy(slots[expert], expert)
-        finally:
-            uploader.finish_copies()
+        source = self.layer.host_source
+        with host_scope(source), self.link.lock:
+            plan = self.planner.plan(index.rows, None)
+            cache_on_host(source, plan.passing)
+            admit([(self, plan.admitted)])
+            rounds = plan._replace(admitted={}).rounds(1, self.link.group_size)
+            present = Arrival(self.link, self.slots, plan.present | plan.admitted)
+            run_rounds(rounds, [self.link], source, [matrix], present, on_gpu)
+        return torch.cat(results)[torch.cat(spans).argsort()]
 
-    def read_from_host(
-        self, experts: Iterable[int], matrices: Sequence[str] = ()
-    ) -> Generator[tuple[int, ExpertMatrices], None, None]:
-        """Give these matrices, or all three, of each expert in ascending order. Each is good until the next."""
-        ordered = sorted(experts)
-        if not ordered:
-            return
-        names = matrices or list(self.layer.shapes)
-        # The host need not cache what the GPU will never ask for again.
-        with self.layer.host_source.read(ordered, names, should_cache=not self.is_resident) as found:
-            yield from zip(ordered, found, strict=True)
+
+def admit(admissions: Sequence[tuple[GpuExperts, Mapping[int, int]]]) -> None:
+    """Copy experts into the slots that they are given, for layers on different GPUs at once.
+
+    The caller holds the layers' `host_scope`, and the links' lock.
+    """
+    uploads = []
+    for experts, places in admissions:
+        for slot in places.values():
+            experts.planner.vacate(slot)
+        layer = experts.layer
+        uploads.append(Upload(experts.link.uploader, layer.host_source, list(layer.shapes), experts.slots, places))
+    with sending(uploads):
+        pass
+    for experts, places in admissions:
+        for expert, slot in places.items():
+            experts.planner.occupy(slot, expert)
 
 
 def gpu_source(layer: ExpertLayer) -> GpuExperts:
@@ -183,22 +187,4 @@ class FetchedBank:
         self.matrix = matrix
 
     def apply(self, product: BankProduct, ids: Tensor) -> Tensor:
-        source = gpu_source(self.layer)
-        expert_ids = ids.cpu()
-        spans = []
-        results = []
-        with source.link.lock:
-            plan = source.planner.plan(dict.fromkeys(expert_ids.unique().tolist(), 1), None)
-            with contextlib.closing(source.waves(expert_ids, plan, [self.matrix])) as waves:
-                for wave in waves:
-                    assert isinstance(wave.span, Tensor)
-                    spans.append(wave.span)
-                    results.append(product(wave.banks[self.matrix], wave.span, wave.ids))
-        return torch.cat(results)[torch.cat(spans).argsort()]
-
-
-def cpu_share(routed: RoutedTokens, expert_ids: Tensor, experts: Sequence[int]) -> RoutedTokens:
-    """Copy the tokens to the host, with only the choices of these experts. `expert_ids` is there already."""
-    choices = Choices(expert_ids, routed.choices.order.cpu(), routed.choices.token_ids.cpu())
-    is_for_cpu = torch.isin(expert_ids, torch.tensor(experts, device="cpu"))
-    return RoutedTokens(routed.inputs.cpu(), routed.weights.cpu(), choices.select(is_for_cpu))
+        return gpu_source(self.layer).multiply_with_misses(self.matrix, product, ids)

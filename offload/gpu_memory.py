@@ -1,5 +1,9 @@
 """A model's budget on its GPUs at work: the experts' slots take what the passes leave, and give way when one grows."""
 
+import bisect
+import contextlib
+import itertools
+import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 
@@ -8,15 +12,17 @@ import torch
 from ..configuration_kimi_k3 import KimiK3TextConfig
 from ..ops.dispatch import Ops
 from .budget import AMPLE_CHUNK_TOKENS, MIN_CHUNK_TOKENS, ActivationMemory, PassSize, format_bytes
-from .gpu_experts import GPU_WAVE_VALUES, ExpertLayer, GpuExperts
-from .gpu_link import PASSING_SLOTS, GpuLink
-from .gpu_policy import share_slots
-from .gpu_slots import SlotLayout
+from .gpu_choices import GPU_WAVE_VALUES
+from .gpu_experts import ExpertLayer, GpuExperts, admit, gpu_source
+from .gpu_host_reads import host_scope
+from .gpu_link import GpuLink
+from .gpu_policy import is_prompt, share_slots
+from .gpu_slots import SlotLayout, Slots
 
 USABLE_SHARE = 0.92  # The allocator's fragments, graphs and libraries take the rest.
 # A pass takes this many times the memory that it takes on the CPU kernels. Most of the extra is for chunked KDA.
 GPU_ACTIVATION_FACTOR = 1.75
-PASSES_BEFORE_GROWING = 512  # Growing the slots empties them, so it waits for this many small passes in a row.
+PASSES_BEFORE_GROWING = 16  # Growing the slots empties them, so it waits for this many small passes in a row.
 UNLIMITED = 1 << 62
 
 
@@ -27,24 +33,34 @@ def free_gpu_memory(device: torch.device) -> int:
     return int((free + idle) * USABLE_SHARE)
 
 
+def wave_bytes(config: KimiK3TextConfig, dtype: torch.dtype) -> int:
+    """Return the bytes of a wave of the experts' rows."""
+    latent_size = config.routed_expert_hidden_size or config.hidden_size
+    return 4 * dtype.itemsize * min(GPU_WAVE_VALUES, AMPLE_CHUNK_TOKENS * config.num_experts_per_token * latent_size)
+
+
 def min_activation_bytes(config: KimiK3TextConfig, dtype: torch.dtype) -> int:
     """Return the bytes that every GPU leaves for a chunk of a prompt, and for a wave of its experts' rows."""
-    latent_size = config.routed_expert_hidden_size or config.hidden_size
-    wave_values = min(GPU_WAVE_VALUES, AMPLE_CHUNK_TOKENS * config.num_experts_per_token * latent_size)
     chunk = ActivationMemory(config, dtype.itemsize).for_pass(1, AMPLE_CHUNK_TOKENS, AMPLE_CHUNK_TOKENS)
-    return int(GPU_ACTIVATION_FACTOR * chunk) + 4 * dtype.itemsize * wave_values
+    return int(GPU_ACTIVATION_FACTOR * chunk) + wave_bytes(config, dtype)
 
 
 class SlotPool:
-    """One GPU's `budget` of bytes for activations and slots. The slots are shared out among the layers on it."""
+    """One GPU's `budget` of bytes for activations and slots. The slots are shared out among the layers on it.
 
-    def __init__(self, device: torch.device, budget: int, layers: Sequence[ExpertLayer], cpu_ops: Ops) -> None:
+    They are a single allocation. torch's allocator never joins two, so what many small ones gave back could not hold
+    the large tensors of a long context.
+    """
+
+    def __init__(self, link: GpuLink, all_links: Sequence[GpuLink], budget: int, layers: Sequence[ExpertLayer]) -> None:
+        self.link = link
+        self.all_links = all_links
         self.budget = budget
-        self.link = GpuLink(device, SlotLayout(layers[0].shapes), cpu_ops)
         # Without a cycle of references, dropping the model frees the GPU at once.
         self.layers: list[ExpertLayer] = [weakref.proxy(layer) for layer in layers]
         self.reserved: int | None = None  # These bytes are left free for activations.
         self.small_passes = 0
+        self.is_filled = False  # Each layer that has a slot for every expert has them all.
 
     def __str__(self) -> str:
         link = self.link
@@ -55,40 +71,75 @@ class SlotPool:
             text += f"; of {link.needed:,} needed, {link.found:,} were there and {link.copied:,} copied"
         return text
 
+    @property
+    def expert_bytes(self) -> int:
+        return sum(layer.num_experts for layer in self.layers) * self.link.layout.size
+
+    @property
+    def max_reserved(self) -> int:
+        """The bytes that activations can have if the layers give up all their slots."""
+        return self.budget - 2 * self.link.group_size * self.link.layout.size
+
+    def holds_all(self, reserved: int) -> bool:
+        """Tell whether every expert has a slot, if this much is left for activations."""
+        has_room = self.expert_bytes + reserved <= self.max_reserved
+        return has_room and not any(layer.stays_on_host for layer in self.layers)
+
     def reserve(self, num_bytes: int, drop_references: Callable[[], None]) -> None:
         """Leave this much for activations. If the slots must change, `drop_references` lets go of the old ones."""
-        if self.reserved is None:
-            self.reserved = num_bytes
-        else:
-            self.small_passes = self.small_passes + 1 if 2 * num_bytes < self.reserved else 0
+        reserved = num_bytes
+        if self.reserved is not None:
+            self.small_passes = self.small_passes + 1 if num_bytes * 3 // 2 < self.reserved else 0
             is_fitting = num_bytes <= self.reserved and self.small_passes < PASSES_BEFORE_GROWING
             if is_fitting and all(layer.on_gpu for layer in self.layers):
                 return
-            self.reserved = num_bytes * 5 // 4  # The margin keeps a growing cache from resizing them at every step.
-        self.resize((self.budget - self.reserved) // self.link.layout.size, drop_references)
+            reserved = num_bytes * 5 // 4  # The margin keeps a growing cache from resizing them at every step.
+            if self.holds_all(num_bytes):
+                reserved = min(reserved, self.max_reserved - self.expert_bytes)
+        self.resize(reserved, drop_references)
+        self.reserved = reserved
 
-    def resize(self, capacity: int, drop_references: Callable[[], None]) -> None:
-        """Share `capacity` slots among the layers. A layer whose share changes starts again with empty slots."""
+    def resize(self, reserved: int, drop_references: Callable[[], None]) -> None:
+        """Share what `reserved` leaves among the layers. If any share changes, all start again with empty slots."""
+        link = self.link
         counts = [0 if layer.stays_on_host else layer.num_experts for layer in self.layers]
-        holds_all = capacity >= sum(counts) and all(counts)
-        if not holds_all:
-            capacity -= 2 * PASSING_SLOTS
-        changed = [
-            (layer, share, layer.on_gpu.planner if layer.on_gpu else None)
-            for layer, share in zip(self.layers, share_slots(counts, capacity), strict=True)
-            if not layer.on_gpu or layer.on_gpu.link is not self.link or len(layer.on_gpu.slots) != share
-        ]
-        with self.link.lock:
-            # All the old slots go before any new ones are made, since both might not fit.
-            for layer, _, _ in changed:
-                drop_references()
+        shares = share_slots(counts, (self.max_reserved - reserved) // link.layout.size)
+        if shares == [len(layer.on_gpu.slots) if layer.on_gpu else None for layer in self.layers]:
+            return
+
+        rates = [layer.on_gpu.planner.rates if layer.on_gpu else None for layer in self.layers]
+        with link.lock:
+            drop_references()
+            self.is_filled = False
+            for layer in self.layers:
                 layer.on_gpu = None
-            if not holds_all:
-                self.link.open_passing_slots()
-            for layer, share, old_planner in changed:
-                layer.on_gpu = GpuExperts(self.link, layer, share)
-                if old_planner is not None:
-                    layer.on_gpu.planner.rates = old_planner.rates
+            link.passing = []
+            # The old slots go back to the device. If the new ones were cut from them, the rest could never go back.
+            torch.cuda.empty_cache()
+            sizes = [*shares, link.group_size, link.group_size]
+            parts = Slots(link.layout, sum(sizes), link.device).split(sizes)
+            link.passing = parts[len(shares) :]
+            for layer, slots, old_rates in zip(self.layers, parts, rates, strict=False):
+                layer.on_gpu = GpuExperts(link, self.all_links, layer, slots)
+                if old_rates is not None:
+                    layer.on_gpu.planner.rates = old_rates
+
+
+def fill_slots(pools: Sequence[SlotPool], prefetches: bool) -> None:
+    """Fill the layers that have a slot for every expert, or with `prefetches` all slots, on all links at once."""
+    layers_by_gpu = [
+        [layer for layer in pool.layers if prefetches or len(gpu_source(layer).slots) == layer.num_experts]
+        for pool in pools
+    ]
+    for layers in itertools.zip_longest(*layers_by_gpu):
+        sources = [gpu_source(layer) for layer in layers if layer is not None and not gpu_source(layer).is_resident]
+        with contextlib.ExitStack() as stack:
+            for source in sources:
+                stack.enter_context(host_scope(source.layer.host_source))
+            with pools[0].link.lock:
+                admit([(source, source.first_experts()) for source in sources])
+        for source in sources:
+            source.is_resident = len(source.slots) == source.layer.num_experts
 
 
 class GpuMemory:
@@ -109,7 +160,10 @@ class GpuMemory:
         """Close the pools, because the layers may have moved."""
         self.is_open = False
         self.pools: list[SlotPool] = []
+        self.layer_devices: set[str] = set()  # These are the types of device that the layers run on.
         self.min_reserved = 0
+        self.wave_bytes = 0
+        self.top_k = 0
         self.optimizer_bytes = 0  # Gradients and the optimizer's state stay on the GPU between passes.
 
     def open(
@@ -122,7 +176,17 @@ class GpuMemory:
         """Make a pool for each GPU that runs some layers with packed experts."""
         self.activations = ActivationMemory(config, dtype.itemsize)
         self.min_reserved = min_activation_bytes(config, dtype)
-        self.pools = [SlotPool(device, self.budget_on(device), own, cpu_ops) for device, own in layers.items()]
+        self.wave_bytes = wave_bytes(config, dtype)
+        self.top_k = config.num_experts_per_token
+        lock = threading.RLock()
+        links: list[GpuLink] = []
+        pools = []
+        for device, own in layers.items():
+            for layer in own:
+                layer.on_gpu = None  # The slots of earlier pools would count against the budget.
+            links.append(GpuLink(device, SlotLayout(own[0].shapes), own[0].num_experts, cpu_ops, lock))
+            pools.append(SlotPool(links[-1], links, self.budget_on(device), own))
+        self.pools = pools
         self.is_open = True
 
     def budget_on(self, device: torch.device) -> int:
@@ -130,13 +194,44 @@ class GpuMemory:
         return min(free_gpu_memory(device), self.limits.get(device.index, UNLIMITED) - allocated)
 
     def reserve(self, size: PassSize, drop_references: Callable[[], None]) -> None:
-        """Make each pool leave room for a pass."""
-        needed = self.bytes_for(size)
+        """Make each pool leave room for a pass, and fill the slots that are worth filling before it."""
+        num_bytes = self.bytes_to_reserve(size)
+        for pool in self.pools:
+            pool.reserve(num_bytes, drop_references)
+        # A prompt needs nearly every expert. Left to its pass, only one link at a time would be filling slots.
+        num_choices = size.rows * size.tokens * self.top_k
+        prefetches = len(self.pools) > 1 and is_prompt(num_choices, self.pools[0].layers[0].num_experts)
+        if prefetches or not all(pool.is_filled for pool in self.pools):
+            fill_slots(self.pools, prefetches)
+            for pool in self.pools:
+                pool.is_filled = True
+
+    def bytes_to_reserve(self, size: PassSize) -> int:
+        needed = self.bytes_for(size) + self.wave_bytes
         if torch.is_grad_enabled():
             saved = self.activations.for_training(size.rows, size.tokens, size.is_recomputed)
             needed += int(GPU_ACTIVATION_FACTOR * saved)
-        for pool in self.pools:
-            pool.reserve(max(self.min_reserved, needed) + self.optimizer_bytes, drop_references)
+        return max(self.min_reserved, needed) + self.optimizer_bytes
+
+    def copies_experts(self, size: PassSize) -> bool:
+        """Tell whether some GPU lacks the room for all its experts beside such a pass."""
+        return not all(pool.holds_all(self.bytes_to_reserve(size)) for pool in self.pools)
+
+    def max_chunk_size(self, size: PassSize) -> int:
+        """Return the most tokens of each row that should go through the layers together, for a prompt of this size.
+
+        Each chunk copies the missing experts again, so then the slots give way to as long a chunk as fits.
+        """
+
+        def last_chunk(tokens: int) -> PassSize:
+            return size._replace(tokens=tokens, num_cached=size.num_cached + size.tokens - tokens)
+
+        ample = min(size.tokens, max(1, AMPLE_CHUNK_TOKENS // size.rows))
+        if not self.copies_experts(last_chunk(ample)):
+            return ample
+        room = min(pool.max_reserved for pool in self.pools)
+        lengths = range(1, size.tokens + 1)
+        return max(ample, bisect.bisect(lengths, room, key=lambda tokens: self.bytes_to_reserve(last_chunk(tokens))))
 
     def fits(self, lengths: Sequence[int]) -> bool:
         """Tell whether caches of these lengths fit together, if the slots give way."""

@@ -4,12 +4,14 @@ They are which layers go on which GPU, which of a layer's experts stay in its sl
 are copied for one pass or computed on the CPU.
 """
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 HORIZON_TOKENS = 32  # An expert's use is averaged over about this many tokens, and expected to last for as many more.
+PROMPT_ROWS = 4  # With this many rows for the average expert, a pass needs nearly all of them.
 EMPTY = -1  # This stands for the expert in a slot that has none.
 
 
@@ -23,9 +25,26 @@ class ExpertTimings(NamedTuple):
     def on_cpu(self, rows: int) -> float:
         return max(self.one_row, rows * self.per_row)
 
-    def copy_penalty(self, rows: int) -> float:
-        """Return how much longer a copy takes than computing these rows on the CPU, in units of `one_row`, or 0."""
-        return max(0, self.copy - self.on_cpu(rows)) / self.one_row
+    def split(self, rows: Sequence[int], num_links: int) -> int:
+        """Count the first of some experts that the CPU should take, for it and the links to end as soon as they can."""
+        cpu_seconds = 0.0
+        for count, expert_rows in enumerate(rows):
+            cpu_seconds += self.on_cpu(expert_rows)
+            if cpu_seconds >= (len(rows) - count) * self.copy / num_links:
+                return count
+        return len(rows)
+
+    @property
+    def hits_per_copy(self) -> float:
+        """The hits that pay for one more copy. A miss takes `1 / (1 / copy + 1 / one_row)` with both ways at work."""
+        return 1 + self.copy / self.one_row
+
+
+class Round(NamedTuple):
+    """Missing experts that are dealt with at the same time."""
+
+    copied: list[list[int]]  # There is a list for each link.
+    computed: list[int]
 
 
 class FetchPlan(NamedTuple):
@@ -35,6 +54,19 @@ class FetchPlan(NamedTuple):
     admitted: dict[int, int]  # These are copied into the slot given, and stay.
     passing: list[int]  # These are copied for this pass alone.
     computed: list[int]  # These are computed on the CPU.
+
+    def rounds(self, num_links: int, group_size: int) -> list[Round]:
+        """Deal the missing experts out evenly. The first link is that of the GPU whose slots admit some."""
+        shares: list[list[int]] = [list(self.admitted), *([] for _ in range(num_links - 1))]
+        for expert in sorted(self.passing):
+            min(shares, key=len).append(expert)
+        count = max(1, math.ceil(max(map(len, shares)) / group_size))
+        return [Round([share[start::count] for share in shares], self.computed[start::count]) for start in range(count)]
+
+
+def is_prompt(num_choices: int, num_experts: int) -> bool:
+    """Tell whether a pass is so long that it needs nearly every expert."""
+    return num_choices >= PROMPT_ROWS * num_experts
 
 
 class SlotPlanner:
@@ -59,11 +91,21 @@ class SlotPlanner:
         self.rates *= decay
         self.rates[list(rows)] += (1 - decay) / num_tokens * np.array(list(rows.values()))
 
-    def plan(self, rows: Mapping[int, int], timings: ExpertTimings | None) -> FetchPlan:
+    def most_used_first(self, experts: Iterable[int]) -> list[int]:
+        return sorted(experts, key=lambda expert: (-self.rates[expert], expert))
+
+    def fill_empty(self) -> dict[int, int]:
+        """Return the most used experts that have no slot, each with one of the empty slots."""
+        absent = set(range(len(self.rates))) - set(self.expert_in_slot.tolist())
+        empty_slots = np.flatnonzero(self.expert_in_slot == EMPTY).tolist()
+        return dict(zip(self.most_used_first(absent), empty_slots, strict=False))
+
+    def plan(self, rows: Mapping[int, int], timings: ExpertTimings | None, num_links: int = 1) -> FetchPlan:
         """Plan a pass, given each needed expert's number of rows. Without `timings`, nothing is computed on the CPU.
 
-        A missing expert takes the slot of the least used one if the CPU time that this should save pays for its copy.
-        An expert that this pass needs never loses its slot.
+        The CPU and the links work at once, and the CPU takes the missing experts that have the fewest rows and the
+        least use. One that is copied anyway takes the slot of a less used one. One of the CPU's does so only if the
+        hits that this should bring pay for its copy. An expert that this pass needs never loses its slot.
         """
         experts = self.expert_in_slot.tolist()
         present = {expert: slot for slot, expert in enumerate(experts) if expert in rows}
@@ -74,10 +116,15 @@ class SlotPlanner:
         evictable = (slot for slot in least_used_first if experts[slot] not in rows)
         slot = next(evictable, None)
 
-        missing = rows.keys() - present.keys()
-        for expert in sorted(missing, key=lambda expert: (-self.rates[expert], expert)):
-            penalty = 0 if timings is None else timings.copy_penalty(rows[expert])
-            # Each further hit within the horizon saves one `one_row`, which is the penalty's unit.
+        missing = self.most_used_first(rows.keys() - present.keys())
+        penalties: dict[int, float] = {}  # This has the CPU's experts.
+        if timings is not None:
+            cheapest_first = sorted(reversed(missing), key=rows.__getitem__)
+            count = timings.split([rows[expert] for expert in cheapest_first], num_links)
+            penalties = dict.fromkeys(cheapest_first[:count], timings.hits_per_copy)
+
+        for expert in missing:
+            penalty = penalties.get(expert, 0)
             if slot is not None and HORIZON_TOKENS * (self.rates[expert] - slot_rates[slot]) > penalty:
                 plan.admitted[expert] = slot
                 slot = next(evictable, None)

@@ -210,8 +210,10 @@ class Engine:
             return batch
 
         base_model = self.model.base_model
-        max_length = max(len(job.token_ids) for job in prefilling)
-        tokens_left = base_model.runtime.chunk_size(base_model.device, 1, self.chunk_size, max_length)
+        longest = max(prefilling, key=lambda job: len(job.token_ids))
+        other_lengths = [len(job.token_ids) for job in self.running if job is not longest]
+        wanted = min(self.chunk_size, sum(job.num_pending for job in prefilling))
+        tokens_left = base_model.runtime.chunk_size(base_model, 1, wanted, len(longest.token_ids), other_lengths)
         oldest = prefilling[0]
         batch[oldest] = min(oldest.num_pending, math.ceil(tokens_left * OLDEST_PROMPT_SHARE))
         tokens_left -= batch[oldest]

@@ -41,7 +41,7 @@ def with_slots(model, slots, speeds=None):
     logits(model, random_ids(1, 1).to(GPU))
     pools = model.base_model.runtime.gpu_memory.pools
     for pool in pools:
-        pool.budget = pool.reserved + (slots * len(pool.layers) + 8) * pool.link.layout.size
+        pool.budget = pool.reserved + (slots * len(pool.layers) + 2 * pool.link.group_size) * pool.link.layout.size
         pool.reserved = None
         pool.link.timings = speeds
     return pools[0]

@@ -34,26 +34,50 @@ def test_each_expert_has_one_errand_and_no_needed_slot_is_taken(seed):
         assert all(
             planner.expert_in_slot[slot] == expert for expert, slot in (errands.present | errands.admitted).items()
         )
-        assert len(planner.expert_in_slot) == slots and (speeds is SLOW_LINK or not errands.computed)
+        assert len(planner.expert_in_slot) == slots and (speeds is not None or not errands.computed)
 
 
-def test_a_slow_link_computes_decoding_on_the_cpu_and_copies_for_prompts():
-    errands = run(SlotPlanner(9, 0), {1: 1, 2: 29, 3: 31}, SLOW_LINK, tokens=40)
-    assert (errands.computed, errands.passing) == ([2, 1], [3])
+@pytest.mark.parametrize("seed", range(20))
+def test_the_cpu_and_the_links_end_as_soon_as_they_can(seed):
+    choices = random.Random(seed)
+    speeds = ExpertTimings(choices.uniform(0.1, 9), 1.0, 0.1)
+    num_links = choices.choice([1, 3])
+    rows = {expert: choices.choice([1, 1, 5, 60]) for expert in range(30)}
+    plan = SlotPlanner(30, 0).plan(rows, speeds, num_links)
+
+    def seconds(computed):
+        return max(sum(map(speeds.on_cpu, computed)), (30 - len(computed)) * speeds.copy / num_links)
+
+    best = min(seconds(sorted(rows.values())[:count]) for count in range(31))
+    assert seconds([rows[expert] for expert in plan.computed]) == pytest.approx(best)
+
+    rounds = plan.rounds(num_links, group_size=4)
+    assert sorted(x for copied, computed in rounds for share in (*copied, computed) for x in share) == sorted(rows)
+    assert all(len(share) <= 4 for copied, _ in rounds for share in copied)
 
 
 def test_slots_follow_lasting_use_and_not_one_token():
     planner = SlotPlanner(9, 1)
     assert run(planner, {0: 1}, SLOW_LINK).admitted == {0: 0}
-    assert [bool(run(planner, {5: 1}, SLOW_LINK).admitted) for _ in range(5)] == [False, False, False, True, False]
+    assert [bool(run(planner, {5: 1}, SLOW_LINK).admitted) for _ in range(7)] == [False] * 5 + [True, False]
 
 
-def test_even_routing_costs_little_more_than_a_fixed_set():
-    choices, planner, seconds = random.Random(0), SlotPlanner(64, 16), []
+def test_empty_slots_take_the_most_used_experts():
+    planner = SlotPlanner(9, 3)
+    planner.observe({7: 3, 4: 2, 5: 1}, 3)
+    planner.occupy(1, 7)
+    assert planner.fill_empty() == {4: 0, 5: 2}
+
+
+@pytest.mark.parametrize("speeds", [SLOW_LINK, FAST_LINK])
+def test_even_routing_keeps_the_link_and_the_cpu_busy(speeds):
+    choices = random.Random(0)
+    planner = SlotPlanner(64, 16)
+    seconds = []
     for _ in range(400):
-        errands = run(planner, dict.fromkeys(choices.sample(range(64), 16), 1), SLOW_LINK)
-        seconds.append(len(errands.admitted) * SLOW_LINK.copy + len(errands.computed) * SLOW_LINK.one_row)
-    assert sum(seconds[100:]) / 300 < 1.1 * 12
+        plan = run(planner, dict.fromkeys(choices.sample(range(64), 16), 1), speeds)
+        seconds.append(max((len(plan.admitted) + len(plan.passing)) * speeds.copy, len(plan.computed) * speeds.one_row))
+    assert sum(seconds[100:]) / 300 < 1.1 * 12 / (1 / speeds.copy + 1 / speeds.one_row)
 
 
 def test_sharing_slots():
