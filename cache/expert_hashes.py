@@ -45,7 +45,7 @@ def hash_experts(base_model: PreTrainedModel) -> str:
 def read_hash(ops: Ops, experts: PreTrainedModel, matrix: str) -> bytes:
     """Hash one matrix of all a layer's experts. Those on disk are read as a pass would, within the budget."""
     digest = hashlib.sha256()
-    with experts.host_source.read(range(experts.num_experts), [matrix], should_cache=False) as found:
+    with experts.host_source.read(range(experts.num_experts), [matrix]) as found:
         for matrices in found:
             digest.update(checksum_of(ops, matrices[matrix].codes))
             digest.update(checksum_of(ops, matrices[matrix].scales))

@@ -96,7 +96,7 @@ class Read:
                 task()
                 self.has_succeeded = True
         except Exception as error:
-            self.error = error.with_traceback(None)
+            self.error = copy.copy(error)  # The tracebacks of it and of its cause would keep the shard open.
         self.task = None
         self.is_done = True
         self.pending.release()

@@ -67,12 +67,8 @@ class DiskExperts:
             yield WaveDelivery(routed, waves)
 
     @contextlib.contextmanager
-    def read(
-        self, expert_ids: Sequence[int], matrices: Sequence[str], should_cache: bool
-    ) -> Iterator[Iterator[ExpertMatrices]]:
+    def read(self, expert_ids: Sequence[int], matrices: Sequence[str]) -> Iterator[Iterator[ExpertMatrices]]:
         with self.cache.ring.reader.read_scope():
-            if should_cache:
-                self.cache.quotas.visit(self.layer, expert_ids)
             distinct = torch.tensor(expert_ids, dtype=torch.long, device="cpu")
             waves = self.read_waves(distinct, torch.ones_like(distinct), matrices, len(distinct))
             yield (

@@ -43,7 +43,7 @@ class HostSource(ExpertSource, Protocol):
     """A source that has every expert, and so can supply a GPU."""
 
     def read(
-        self, expert_ids: Sequence[int], matrices: Sequence[str], should_cache: bool
+        self, expert_ids: Sequence[int], matrices: Sequence[str]
     ) -> AbstractContextManager[Iterator[ExpertMatrices]]:
         """Give these matrices of each expert, for ascending ids. Each one's bytes are good until the next."""
 
@@ -67,6 +67,6 @@ class MemoryExperts(NamedTuple):
         return nullcontext(WaveDelivery(routed, cut_into_waves(routed, self.banks)))
 
     def read(
-        self, expert_ids: Sequence[int], matrices: Sequence[str], should_cache: bool
+        self, expert_ids: Sequence[int], matrices: Sequence[str]
     ) -> AbstractContextManager[Iterator[ExpertMatrices]]:
         return nullcontext({name: self.banks[name].matrix(expert) for name in matrices} for expert in expert_ids)

@@ -44,7 +44,7 @@ class GpuLink:
         names = list(self.layout.codes)
         experts = range(self.group_size)
         # Neither way is charged for the disk, or for a mapped page's first use.
-        with source.read(experts, names, should_cache=False) as found:
+        with source.read(experts, names) as found:
             samples = [{name: cloned(matrix) for name, matrix in matrices.items()} for matrices in found]
         in_memory = MemoryExperts({name: MatrixBank.of([sample[name] for sample in samples]) for name in names})
 

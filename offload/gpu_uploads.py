@@ -40,7 +40,7 @@ class Lane:
         """Queue the copies of some experts, in ascending order. This runs on the thread of `queue`."""
         torch.cuda.set_device(self.stream.device)  # Leaving the stream would otherwise open a context on GPU 0.
         byte_range = self.layout.byte_range(names)
-        with torch.cuda.stream(self.stream), source.read(list(places), names, should_cache=False) as experts:
+        with torch.cuda.stream(self.stream), source.read(list(places), names) as experts:
             for slot, matrices in zip(places.values(), experts, strict=True):
                 if queue.is_stopped:
                     return

@@ -1,5 +1,6 @@
 """The ways in which people use a GPU: the command, the server, Trainer, the examples and the docs' samples."""
 
+import importlib
 import json
 import re
 import runpy
@@ -47,7 +48,9 @@ def test_the_command(num_gpus, capsys):
 
 
 def test_the_server(num_gpus):
-    serving = pytest.importorskip("serving")
+    for library in "fastapi", "uvicorn", "openai":
+        pytest.importorskip(library)
+    serving = importlib.import_module("serving")
     prompts = ["The old man", "She looked at the door, and", "Once"]
 
     def replies(client):
@@ -89,7 +92,9 @@ def test_a_lora_step_with_trainer(small, tmp_path, monkeypatch, places):
 
 @pytest.mark.parametrize("script", ["lora", "qlora"])
 def test_the_examples(attached, tmp_path, monkeypatch, script):
-    pytest.importorskip("peft" if script == "lora" else "bitsandbytes")
+    pytest.importorskip("peft")
+    if script == "qlora":
+        pytest.importorskip("bitsandbytes")
     messages = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Woof"}]
     (tmp_path / "chats.jsonl").write_text(
         json.dumps({"messages": messages, "chat_template_kwargs": {"thinking": False}})
