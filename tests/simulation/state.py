@@ -59,7 +59,7 @@ def caller():
 class Entry(NamedTuple):
     """One thing that a thread asked of a GPU."""
 
-    kind: str  # "launch", "graph", "wait" or "copy"
+    kind: str  # "launch", "graph", "wait", "copy" or the autotuner's "benchmark"
     name: str  # An op or a kernel, the line that waited, or a copy's way, such as "cpu>cuda:0"
     device: torch.device
     thread: int

@@ -109,9 +109,21 @@ class TableFinder(importlib.abc.MetaPathFinder):
         return spec
 
 
-def install(real_kernels):
-    from triton.runtime import interpreter, jit
+def benchmark(call, quantiles):
+    """Stand in for the autotuner's timer. All candidates are equally fast here, so the first is chosen."""
+    if thread.capture is not None:
+        raise SimulatedError(f"The autotuner waits for the GPU inside a capture, at {caller()}")
+    count("benchmark", "autotuner", gpu())
+    call()
+    return [1.0] * len(quantiles)
 
+
+def install(real_kernels):
+    from triton.runtime import autotuner, interpreter, jit
+
+    autotuner.Autotuner.do_bench = staticmethod(benchmark)
+    # Made-up timings must not reach the disk.
+    autotuner.Autotuner.check_disk_cache = lambda tuner, key, configs, run_benchmarks: run_benchmarks()
     if real_kernels:
         interpreter.InterpretedFunction.run = interpreted_launch(interpreter.InterpretedFunction.run)
     else:
