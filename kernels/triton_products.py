@@ -2,7 +2,7 @@
 
 Every op is one product with a `Stack` of matrices, in which each row of the output may name its own matrix. A dense
 layer is a stack of one, a layer's experts are a stack, and so are the heads of MLA's `kv_b_proj`. Nothing here reads a
-value back from the GPU, so a step never waits for it.
+value back from the GPU, so once its products are tuned, a step never waits for it.
 """
 
 import zlib
@@ -13,10 +13,12 @@ import torch
 from torch import Tensor
 
 from .triton_formats import FLOAT, FORMAT_IDS, MXFP4, NUM_PLANES
-from .triton_launch import IS_INTERPRETED, check_tensor, launch, triton
-from .triton_tiles import product_kernel, transposed_product_kernel
+from .triton_launch import block_size, check_tensor, launch, triton
+from .triton_tiles import product_kernel, sum_splits_kernel, transposed_product_kernel
+from .triton_tilings import FEW_TOKENS, SOME_TOKENS, Problem, Tiling, round_up_tokens
+from .triton_tuning import choose_tiling
 
-FEW_TOKENS = 16  # The tokens of the smallest tile, which is the one for decoding.
+SUM_BLOCK_VALUES = 128  # The values that one program of `sum_splits_kernel` takes.
 MAX_TOKENS_WITHOUT_STARTS = 1024  # Up to here, a grouped product may launch a tile at every token.
 
 
@@ -49,46 +51,7 @@ class Stack(NamedTuple):
     scales: Tensor  # `[matrices, rows, groups]` in the format's own dtype.
 
 
-class Tiling(NamedTuple):
-    """The block sizes and compiler options of one launch. The fields are named as the launch's keywords."""
-
-    BLOCK_TOKENS: int
-    BLOCK_ROWS: int
-    BLOCK_COLUMNS: int
-    num_warps: int
-    num_stages: int
-
-
 # Dividing the work
-
-
-def has_large_shared_memory(device: torch.device) -> bool:
-    """Tell whether a GPU has room for three stages of the large tiles. Some have only 99 KB of shared memory."""
-    if device.type != "cuda":
-        return False
-    major, _ = torch.cuda.get_device_capability(device)
-    return major in (9, 10)
-
-
-def choose_tiling(
-    x: Tensor, format_id: int, tokens_per_matrix: float, has_starts: bool, is_fused: bool, is_transposed: bool
-) -> Tiling:
-    """Choose a tiling whose compiled code spills no registers on sm_90, and loads each block ahead of its use."""
-    has_few_tokens = tokens_per_matrix <= FEW_TOKENS and not has_starts
-    # The interpreter keeps the tilings of bf16 for float32, in which they can be checked exactly.
-    if x.dtype == torch.float32 and not IS_INTERPRETED:
-        block_tokens = FEW_TOKENS if has_few_tokens else 32
-        block_rows = 16 if is_transposed else 32
-        return Tiling(block_tokens, block_rows, BLOCK_COLUMNS=64, num_warps=4, num_stages=2)
-    if has_few_tokens:
-        block_columns = 128 if is_transposed or format_id == FLOAT.value else 256
-        return Tiling(FEW_TOKENS, BLOCK_ROWS=64, BLOCK_COLUMNS=block_columns, num_warps=4, num_stages=3)
-
-    num_stages = 3 if has_large_shared_memory(x.device) else 2
-    if is_transposed:
-        return Tiling(BLOCK_TOKENS=128, BLOCK_ROWS=64, BLOCK_COLUMNS=128, num_warps=8, num_stages=num_stages)
-    block_tokens = 64 if is_fused or tokens_per_matrix < 128 else 128
-    return Tiling(block_tokens, BLOCK_ROWS=128, BLOCK_COLUMNS=128, num_warps=8, num_stages=num_stages)
 
 
 def find_tile_starts(matrix_ids: Tensor, num_matrices: int, block_tokens: int) -> Tensor:
@@ -135,7 +98,8 @@ def empty_output(
 ) -> Tensor:
     """Allocate the result of `launch_product`, whose first arguments these are."""
     num_tokens = x.shape[0] if matrix_ids is None else matrix_ids.shape[0]
-    width = count_columns(format_id, codes) if is_transposed else codes.shape[1]
+    num_rows = codes.shape[1]
+    width = count_columns(format_id, codes) + x.shape[1] - num_rows if is_transposed else num_rows
     return x.new_empty(num_tokens, width, dtype=dtype)
 
 
@@ -152,63 +116,77 @@ def launch_product(
     source_ids: Tensor | None,
     gate_limit: float | None,
     up_limit: float | None,
+    is_by_head: bool,
 ) -> Tensor:
     """Do `multiply` for a two-dimensional `x`. The stacks come apart, because a custom op cannot take them whole."""
     out = empty_output(x, format_id, codes, matrix_ids, is_transposed, dtype)
-    num_tokens = len(out)
     num_matrices, num_rows, row_stride = codes.shape
+    num_heads = num_matrices if is_by_head else 1
+    num_tokens = len(out) // num_heads
     num_columns = count_columns(format_id, codes)
     num_planes = NUM_PLANES[format_id]
-    num_inputs = num_tokens if source_ids is None else len(x)
-    check_tensor(x, (num_inputs, num_rows if is_transposed else num_columns), codes.device)
+    num_inputs = num_tokens * num_heads if source_ids is None else len(x)
+    num_copied = max(0, x.shape[1] - num_rows) if is_by_head and is_transposed else 0
+    check_tensor(x, (num_inputs, num_rows + num_copied if is_transposed else num_columns), codes.device)
     is_fused = up_codes is not None
     if is_fused and not (same_layout(codes, up_codes) and same_layout(scales, up_scales)):
         raise ValueError("The matrices of a fused product must be laid out alike")
 
     # Finding the tiles' starts takes several launches. With few tokens, a tile at every token costs less.
     has_starts = matrix_ids is not None and num_tokens > min(MAX_TOKENS_WITHOUT_STARTS, FEW_TOKENS * num_matrices)
-    tiling = choose_tiling(x, format_id, num_tokens / num_matrices, has_starts, is_fused, is_transposed)
-    tile_starts = None
-    if matrix_ids is None:
-        num_tiles = triton.cdiv(num_tokens, tiling.BLOCK_TOKENS)
-    elif has_starts:
-        tile_starts = find_tile_starts(matrix_ids, num_matrices, tiling.BLOCK_TOKENS)
-        num_tiles = len(tile_starts)
-    else:
-        num_tiles = num_tokens
-
     sizes = {
         "num_tokens": num_tokens,
         "codes_stride": codes.stride(0),
         "scales_stride": scales.stride(0),
+        "NUM_HEADS": num_heads,
         "NUM_ROWS": num_rows,
         "NUM_COLUMNS": num_columns,
         "ROW_STRIDE": row_stride,
         "FORMAT": format_id,
         "NUM_PLANES": num_planes,
-        **tiling._asdict(),
     }
-    if is_transposed:
+
+    def find_tiles(tiling: Tiling) -> tuple[int, Tensor | None]:
+        """Return the number of tiles, and their starts if the kernel cannot tell them."""
+        if matrix_ids is None:
+            return triton.cdiv(num_tokens, tiling.BLOCK_TOKENS), None
+        if not has_starts:
+            return num_tokens, None
+        tile_starts = find_tile_starts(matrix_ids, num_matrices, tiling.BLOCK_TOKENS)
+        return len(tile_starts), tile_starts
+
+    def run_transposed(tiling: Tiling) -> None:
+        num_tiles, tile_starts = find_tiles(tiling)
         programs_per_tile = triton.cdiv(num_columns, tiling.BLOCK_COLUMNS * num_planes) * num_planes
         launch(
             transposed_product_kernel,
-            (num_tiles * programs_per_tile,),
+            (num_tiles * programs_per_tile, num_heads),
             x.contiguous(),
             out,
             codes,
             scales,
             as_indices(matrix_ids),
             tile_starts,
+            NUM_COPIED=num_copied,
+            BLOCK_COPIED=block_size(num_copied),
+            BLOCK_TOKENS=tiling.BLOCK_TOKENS,
+            BLOCK_ROWS=tiling.BLOCK_ROWS,
+            BLOCK_COLUMNS=tiling.BLOCK_COLUMNS,
+            num_warps=tiling.num_warps,
+            num_stages=tiling.num_stages,
             **sizes,
         )
-    else:
-        programs_per_tile = triton.cdiv(num_rows, tiling.BLOCK_ROWS)
-        x_by_plane = x.reshape(len(x), -1, num_planes).mT.contiguous()
+
+    def run_forward(tiling: Tiling) -> None:
+        num_tiles, tile_starts = find_tiles(tiling)
+        inputs = x.reshape(len(x), -1, num_planes).mT if tiling.IS_BY_PLANE else x
+        is_split = tiling.NUM_SPLITS > 1
+        parts = out.new_empty(tiling.NUM_SPLITS, *out.shape, dtype=torch.float32) if is_split else out
         launch(
             product_kernel,
-            (num_tiles * programs_per_tile,),
-            x_by_plane,
-            out,
+            (num_tiles * triton.cdiv(num_rows, tiling.BLOCK_ROWS), num_heads, tiling.NUM_SPLITS),
+            inputs.contiguous(),
+            parts,
             codes,
             scales,
             up_codes,
@@ -219,7 +197,29 @@ def launch_product(
             GATE_LIMIT=gate_limit,
             UP_LIMIT=up_limit,
             **sizes,
+            **tiling._asdict(),
         )
+        if is_split:
+            grid = (triton.cdiv(out.numel(), SUM_BLOCK_VALUES),)
+            launch(sum_splits_kernel, grid, parts, out, out.numel(), tiling.NUM_SPLITS, SUM_BLOCK_VALUES)
+
+    problem = Problem(
+        x.device,
+        x.dtype,
+        format_id,
+        num_rows,
+        num_columns,
+        round_up_tokens(num_tokens),
+        is_grouped=matrix_ids is not None,
+        has_starts=has_starts,
+        is_by_head=is_by_head,
+        is_fused=is_fused,
+        is_transposed=is_transposed,
+    )
+    if is_transposed:
+        run_transposed(choose_tiling(transposed_product_kernel, problem, run_transposed))
+    else:
+        run_forward(choose_tiling(product_kernel, problem, run_forward))
     return out
 
 
@@ -241,6 +241,7 @@ def multiply(
     gate_limit: float | None = None,
     up_limit: float | None = None,
     is_transposed: bool = False,
+    is_by_head: bool = False,
     dtype: torch.dtype | None = None,
 ) -> Tensor:
     """Return `x @ matrix.T`, or `x @ matrix` if `is_transposed`, in `dtype` or else in that of `x`.
@@ -248,6 +249,9 @@ def multiply(
     With `matrix_ids`, the result is two-dimensional. Its row `i` comes from the matrix `matrix_ids[i]` and from row `i`
     of the flattened `x`, or row `source_ids[i]`. Equal matrix ids must be adjacent. With `up_stack`, the result is
     SiTU of the two stacks' products. A transposed product takes neither `source_ids` nor `up_stack`.
+
+    With `is_by_head`, `x` is `[..., heads, width]` and each head has a matrix. If that product is transposed, any
+    values of `x` beyond the matrix's rows are appended to the result.
     """
     product = product_op if torch.compiler.is_compiling() else launch_product
     out = product(
@@ -263,27 +267,32 @@ def multiply(
         source_ids,
         gate_limit,
         up_limit,
+        is_by_head,
     )
     return out.view(*x.shape[:-1], -1) if matrix_ids is None else out
 
 
-def matrix_as_stack(weight: PackedMatrix, num_matrices: int = 1, rows: slice = slice(None)) -> Stack:
-    """Split a packed matrix's rows evenly among some matrices, and keep only `rows` of each."""
+def matrix_as_stack(weight: Tensor | PackedMatrix, num_matrices: int = 1, rows: slice = slice(None)) -> Stack:
+    """Split a matrix's rows evenly among some matrices, and keep only `rows` of each."""
+    if isinstance(weight, Tensor):
+        values = weight.contiguous().unflatten(0, (num_matrices, -1))[:, rows]
+        return Stack(FLOAT.value, codes=values, scales=values)  # No scale is read.
     format_id = FORMAT_IDS[weight.format.name]
-    codes = weight.codes
     scales = weight.scales
-    if codes.is_cpu:  # The interpreter reads mapped files, in which a tensor may not be aligned for 32-bit words.
-        codes = codes.clone()
-        scales = scales.clone()
     if format_id != MXFP4.value:
         scales = scales.view(torch.float32)
-    codes = codes.view(torch.int32).unflatten(0, (num_matrices, -1))
+    codes = weight.codes.view(torch.int32).unflatten(0, (num_matrices, -1))
     scales = scales.unflatten(0, (num_matrices, -1))
     return Stack(format_id, codes[:, rows], scales[:, rows])
 
 
 def bank_as_stack(bank: StackedBank) -> Stack:
     return Stack(MXFP4.value, bank.codes.view(torch.int32), bank.scales)
+
+
+def can_multiply(x: Tensor, weight: Tensor | PackedMatrix) -> bool:
+    """Tell whether a matrix is packed, or else has the input's dtype."""
+    return not isinstance(weight, Tensor) or weight.dtype == x.dtype
 
 
 # The ops
@@ -299,10 +308,17 @@ def transposed_linear(grad: Tensor, weight: PackedMatrix) -> Tensor:
 
 def float_linear(x: Tensor, weight: Tensor) -> Tensor | NotImplementedType:
     """Take a few bf16 tokens to float32. This spares the router a float32 copy of its matrix at every step."""
-    if x.dtype != torch.bfloat16 or weight.dtype != torch.bfloat16 or x.numel() > FEW_TOKENS * x.shape[-1]:
+    if not can_multiply(x, weight) or x.numel() > SOME_TOKENS * x.shape[-1]:
         return NotImplemented
-    values = weight.contiguous()[None]
-    return multiply(x, Stack(FLOAT.value, codes=values, scales=values), dtype=torch.float32)  # No scale is read.
+    return multiply(x, matrix_as_stack(weight), dtype=torch.float32)
+
+
+def gated_linear(
+    x: Tensor, gate: Tensor | PackedMatrix, up: Tensor | PackedMatrix, gate_limit: float | None, up_limit: float | None
+) -> Tensor | NotImplementedType:
+    if not can_multiply(x, gate):
+        return NotImplemented
+    return multiply(x, matrix_as_stack(gate), up_stack=matrix_as_stack(up), gate_limit=gate_limit, up_limit=up_limit)
 
 
 def grouped_linear(x: Tensor, bank: StackedBank, expert_ids: Tensor, token_ids: Tensor | None) -> Tensor:
@@ -333,21 +349,15 @@ def transposed_grouped_linear(grad: Tensor, bank: StackedBank, expert_ids: Tenso
     return multiply(grad, bank_as_stack(bank), matrix_ids=expert_ids, is_transposed=True)
 
 
-def multiply_by_head(x: Tensor, weight: PackedMatrix, rows: slice, is_transposed: bool) -> Tensor:
-    """Multiply each head of `x [batch, tokens, heads, dim]` by some of that head's rows, as if it were an expert."""
-    batch_size, num_tokens, num_heads, _ = x.shape
-    head_ids = torch.arange(num_heads * batch_size * num_tokens, device=x.device) // (batch_size * num_tokens)
-    stack = matrix_as_stack(weight, num_heads, rows)
-    out = multiply(x.movedim(2, 0), stack, matrix_ids=head_ids, is_transposed=is_transposed)
-    return out.view(num_heads, batch_size, num_tokens, -1).movedim(0, 2)
+def absorb_query(query: Tensor, weight: Tensor | PackedMatrix, nope_dim: int) -> Tensor | NotImplementedType:
+    if not can_multiply(query, weight):
+        return NotImplemented
+    key_rows = matrix_as_stack(weight, query.shape[2], slice(nope_dim))
+    return multiply(query, key_rows, is_transposed=True, is_by_head=True)
 
 
-def absorb_query(query: Tensor, weight: PackedMatrix, nope_dim: int) -> Tensor:
-    key_rows = slice(nope_dim)
-    absorbed = multiply_by_head(query[..., :nope_dim], weight, key_rows, is_transposed=True)
-    return torch.cat([absorbed, query[..., nope_dim:]], dim=-1)
-
-
-def expand_values(mixed: Tensor, weight: PackedMatrix, nope_dim: int) -> Tensor:
-    value_rows = slice(nope_dim, None)
-    return multiply_by_head(mixed, weight, value_rows, is_transposed=False)
+def expand_values(mixed: Tensor, weight: Tensor | PackedMatrix, nope_dim: int) -> Tensor | NotImplementedType:
+    if not can_multiply(mixed, weight):
+        return NotImplemented
+    value_rows = matrix_as_stack(weight, mixed.shape[2], slice(nope_dim, None))
+    return multiply(mixed, value_rows, is_by_head=True)

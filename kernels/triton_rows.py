@@ -1,7 +1,7 @@
-"""The ops that work on each token's row by itself: norms, attention residuals, activations and the sum over experts.
+"""The ops that work on each token's row by itself: norms, attention residuals and activations.
 
 All tensors are contiguous, and count as `[rows, width]`. Each input is read once, and the arithmetic is in float32.
-For the two ops that sum along a row, a program keeps whole rows in registers. The others divide the values freely.
+For the ops that sum along a row, a program keeps whole rows in registers. The others divide the values freely.
 """
 
 from collections.abc import Sequence
@@ -12,13 +12,12 @@ import torch
 from torch import Tensor
 
 from .triton_launch import block_size, check_tensor, launch, tl, triton
-from .triton_math import MIN_SCORE, situ
+from .triton_math import situ
 
 MIN_PROGRAM_VALUES = 1024  # A program takes at least so many values, so narrow rows share one.
 MAX_ROW_WIDTH = 16384  # A row must fit in one program's registers.
 VALUES_PER_WARP = 256
 MAX_WARPS = 16
-CHOICE_BLOCK_WIDTH = 256  # The columns that one program of `add_choices` takes.
 
 
 # Ops that sum along a row
@@ -54,11 +53,21 @@ def find_rows(num_rows: int, WIDTH: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOC
     return offsets, mask, columns
 
 
+@triton.jit
+def inverse_rms(x: tl.tensor, eps: float, WIDTH: tl.constexpr) -> tl.tensor:
+    """Return `1 / sqrt(mean(x²) + eps)` for each row, as `[rows, 1]`."""
+    return tl.rsqrt(tl.sum(x * x, axis=1, keep_dims=True) / WIDTH + eps)
+
+
 def rms_norm(x: Tensor, weight: Tensor | float, eps: float) -> Tensor | NotImplementedType:
+    return rms_norm_as(x, weight, eps, x.dtype)
+
+
+def rms_norm_as(x: Tensor, weight: Tensor | float, eps: float, dtype: torch.dtype) -> Tensor | NotImplementedType:
     width = x.shape[-1]
     if width > MAX_ROW_WIDTH:
         return NotImplemented
-    out = x.new_empty(x.shape)
+    out = x.new_empty(x.shape, dtype=dtype)
     if not isinstance(weight, Tensor):
         return launch_by_rows(rms_norm_kernel, out, x.contiguous(), None, weight, eps)
     check_tensor(weight, (width,), x.device)
@@ -79,8 +88,7 @@ def rms_norm_kernel(
 ) -> None:
     offsets, mask, columns = find_rows(num_rows, WIDTH, BLOCK_ROWS, BLOCK_WIDTH)
     x = tl.load(x_ptr + offsets, mask=mask, other=0).to(tl.float32)
-    mean_square = tl.sum(x * x, axis=1, keep_dims=True) / WIDTH
-    x *= tl.rsqrt(mean_square + eps) * scale
+    x *= inverse_rms(x, eps, WIDTH) * scale
     if weight_ptr is not None:
         x *= tl.load(weight_ptr + columns, mask=columns < WIDTH, other=0).to(tl.float32)
     tl.store(out_ptr + offsets, x, mask=mask)
@@ -89,6 +97,20 @@ def rms_norm_kernel(
 def mix_residuals(
     candidates: Sequence[Tensor], norm_weight: Tensor, query: Tensor, eps: float
 ) -> Tensor | NotImplementedType:
+    result = read_residuals(candidates, None, norm_weight, query, eps, None, 0.0)
+    return result if result is NotImplemented else result[0]
+
+
+def read_residuals(
+    candidates: Sequence[Tensor],
+    update: Tensor | None,
+    norm_weight: Tensor,
+    query: Tensor,
+    eps: float,
+    output_weight: Tensor | None,
+    output_eps: float,
+) -> tuple[Tensor, Tensor] | NotImplementedType:
+    """Without `output_weight`, the mix is not normalized."""
     last = candidates[-1]
     width = last.shape[-1]
     if width > MAX_ROW_WIDTH:
@@ -97,25 +119,42 @@ def mix_residuals(
     check_tensor(query, (1, width), last.device)
     for candidate in candidates:
         check_tensor(candidate, last.shape, last.device)
-    return launch_by_rows(
+    if output_weight is not None:
+        check_tensor(output_weight, (width,), last.device)
+        output_weight = output_weight.contiguous()
+    running_sum = last
+    if update is not None:
+        check_tensor(update, last.shape, last.device)
+        update = update.contiguous()
+        running_sum = last.new_empty(last.shape, dtype=torch.promote_types(last.dtype, update.dtype))
+    out = launch_by_rows(
         mix_residuals_kernel,
-        last.new_empty(last.shape),
-        tuple(candidate.to(last.dtype).contiguous() for candidate in candidates),
+        running_sum.new_empty(last.shape),
+        tuple(candidate.to(running_sum.dtype).contiguous() for candidate in candidates),
+        update,
+        None if update is None else running_sum,
         norm_weight.contiguous(),
         query.contiguous(),
         eps,
-        len(candidates),
+        output_weight,
+        output_eps,
+        len(candidates) - 1,
     )
+    return out, running_sum
 
 
 @triton.jit(do_not_specialize=["num_rows"])
 def mix_residuals_kernel(
     out_ptr: tl.tensor,
-    candidate_ptrs: tl.tuple,
+    candidate_ptrs: tl.tuple,  # The finished blocks, and then the running sum
+    update_ptr: tl.tensor,  # What is first added to the running sum, or None
+    new_sum_ptr: tl.tensor,
     norm_weight_ptr: tl.tensor,
     query_ptr: tl.tensor,
     eps: float,
-    NUM_CANDIDATES: tl.constexpr,
+    output_weight_ptr: tl.tensor,  # The weight of a norm of the mix, or None
+    output_eps: float,
+    NUM_BLOCKS: tl.constexpr,
     num_rows: int,
     WIDTH: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
@@ -125,21 +164,22 @@ def mix_residuals_kernel(
     offsets, mask, columns = find_rows(num_rows, WIDTH, BLOCK_ROWS, BLOCK_WIDTH)
     query = tl.load(norm_weight_ptr + columns, mask=columns < WIDTH, other=0).to(tl.float32)
     query *= tl.load(query_ptr + columns, mask=columns < WIDTH, other=0).to(tl.float32)
-    total = tl.zeros((BLOCK_ROWS, BLOCK_WIDTH), tl.float32)
-    weight_sum = tl.zeros((BLOCK_ROWS, 1), tl.float32)
-    max_score = tl.full((BLOCK_ROWS, 1), MIN_SCORE, tl.float32)
+    total = tl.load(candidate_ptrs[NUM_BLOCKS] + offsets, mask=mask, other=0).to(tl.float32)
+    if update_ptr is not None:
+        total += tl.load(update_ptr + offsets, mask=mask, other=0).to(tl.float32)
+        tl.store(new_sum_ptr + offsets, total, mask=mask)
+    weight_sum = tl.full((BLOCK_ROWS, 1), 1, tl.float32)
+    max_score = tl.sum(total * query, axis=1, keep_dims=True) * inverse_rms(total, eps, WIDTH)
 
     # If this loop were unrolled, it would load all the candidates at once and spill registers.
-    for index in range(NUM_CANDIDATES):
+    for index in range(NUM_BLOCKS):
         # A tuple takes only constant indices, so the pointer is found by comparing with each of them.
         candidate_ptr = candidate_ptrs[0]
-        for constant_index in tl.static_range(1, NUM_CANDIDATES):
+        for constant_index in tl.static_range(1, NUM_BLOCKS):
             if index == constant_index:
                 candidate_ptr = candidate_ptrs[constant_index]
         candidate = tl.load(candidate_ptr + offsets, mask=mask, other=0).to(tl.float32)
-        product = tl.sum(candidate * query, axis=1)
-        mean_square = tl.sum(candidate * candidate, axis=1) / WIDTH
-        score = (product * tl.rsqrt(mean_square + eps))[:, None]
+        score = tl.sum(candidate * query, axis=1, keep_dims=True) * inverse_rms(candidate, eps, WIDTH)
 
         new_max = tl.maximum(max_score, score)
         rescale = tl.exp(max_score - new_max)
@@ -147,7 +187,12 @@ def mix_residuals_kernel(
         total = total * rescale + candidate * weight
         weight_sum = weight_sum * rescale + weight
         max_score = new_max
-    tl.store(out_ptr + offsets, total / weight_sum, mask=mask)
+
+    total /= weight_sum
+    if output_weight_ptr is not None:
+        total *= inverse_rms(total, output_eps, WIDTH)
+        total *= tl.load(output_weight_ptr + columns, mask=columns < WIDTH, other=0).to(tl.float32)
+    tl.store(out_ptr + offsets, total, mask=mask)
 
 
 # Gates, which work value by value
@@ -204,60 +249,3 @@ def gate_kernel(
     else:
         out = x * tl.sigmoid(gate)
     tl.store(out_ptrs, out, mask=mask)
-
-
-# The sum over a token's experts
-
-
-def add_choices(total: Tensor, outputs: Tensor, weights: Tensor, order: Tensor) -> Tensor | NotImplementedType:
-    """Let each token gather its own outputs. That needs no atomic sums, so the bits are the same on every run."""
-    num_tokens, width = total.shape
-    top_k = weights.shape[-1]
-    # Only if `top_k` is 1 may `order` name a choice twice, and then it cannot be inverted.
-    if top_k == 1 or not total.is_contiguous():
-        return NotImplemented
-    check_tensor(outputs, (len(order), width), total.device)
-    check_tensor(weights, (num_tokens, top_k), total.device)
-    output_rows = order.new_full((num_tokens * top_k,), -1)
-    output_rows.scatter_(0, order, torch.arange(len(order), device=order.device))
-    launch(
-        add_choices_kernel,
-        (num_tokens, triton.cdiv(width, CHOICE_BLOCK_WIDTH)),
-        total,
-        outputs.contiguous(),
-        weights.contiguous(),
-        output_rows,
-        width,
-        top_k,
-        BLOCK_CHOICES=triton.next_power_of_2(top_k),
-        BLOCK_WIDTH=CHOICE_BLOCK_WIDTH,
-    )
-    return total
-
-
-@triton.jit
-def add_choices_kernel(
-    total_ptr: tl.tensor,  # [tokens, width]
-    outputs_ptr: tl.tensor,  # [rows, width]
-    weights_ptr: tl.tensor,  # [tokens, top_k]
-    output_rows_ptr: tl.tensor,  # [tokens, top_k]: each choice's row of the outputs, or -1 if it has none
-    width: int,
-    top_k: int,
-    BLOCK_CHOICES: tl.constexpr,
-    BLOCK_WIDTH: tl.constexpr,
-) -> None:
-    """Add the weighted outputs to one block of one token's columns."""
-    token = tl.program_id(0).to(tl.int64)
-    columns = tl.program_id(1) * BLOCK_WIDTH + tl.arange(0, BLOCK_WIDTH)
-    choices = tl.arange(0, BLOCK_CHOICES)
-    rows = tl.load(output_rows_ptr + token * top_k + choices, mask=choices < top_k, other=-1)
-    has_output = rows >= 0
-    weights = tl.load(weights_ptr + token * top_k + choices, mask=has_output, other=0).to(tl.float32)
-    output_ptrs = outputs_ptr + rows[:, None] * width + columns
-    outputs = tl.load(output_ptrs, mask=has_output[:, None] & (columns < width), other=0)
-
-    total_ptrs = total_ptr + token * width + columns
-    total = tl.load(total_ptrs, mask=columns < width)
-    tl.debug_barrier()  # Several threads may hold the same sum, and each must read it before any writes it.
-    total += tl.sum(outputs.to(tl.float32) * weights[:, None], axis=0)
-    tl.store(total_ptrs, total, mask=columns < width)

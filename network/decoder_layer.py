@@ -8,7 +8,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ..configuration_kimi_k3 import MLA, KimiK3TextConfig
 from .kda import KimiDeltaAttention
-from .layers import MLP, RMSNorm, mix_residuals, residual_scorer
+from .layers import MLP, RMSNorm, read_residuals, residual_scorer
 from .linear import OpsModule
 from .mla import LatentAttention
 from .moe import LatentMoE
@@ -57,19 +57,21 @@ class KimiK3DecoderLayer(OpsModule, GradientCheckpointingLayer):
         `hidden_states` is the running sum. The blocks are separate arguments, as reentrant checkpointing does not
         look inside a tuple. With `num_kept`, only that many last positions are returned.
         """
-        x = mix_residuals((*residual_blocks, hidden_states), self.self_attention_res_norm, self.self_attention_res_proj)
-        x = self.input_layernorm(x)
+        scorer = self.self_attention_res_norm, self.self_attention_res_proj
+        x, _ = read_residuals(self.ops, (*residual_blocks, hidden_states), None, *scorer, self.input_layernorm)
         x, attention_weights = self.attend(x, context, num_kept)
 
         *blocks, hidden_states, x = last_positions((*residual_blocks, hidden_states, x), num_kept)
         if self.opens_block:
-            blocks.append(hidden_states)
-            hidden_states = x.to(hidden_states.dtype)
+            candidates = *blocks, hidden_states, x.to(hidden_states.dtype)
+            update = None
         else:
-            hidden_states = self.ops.add(hidden_states, x)
+            candidates = *blocks, hidden_states
+            update = x
 
-        x = mix_residuals((*blocks, hidden_states), self.mlp_res_norm, self.mlp_res_proj)
-        x = self.post_attention_layernorm(x)
+        scorer = self.mlp_res_norm, self.mlp_res_proj
+        x, hidden_states = read_residuals(self.ops, candidates, update, *scorer, self.post_attention_layernorm)
+        del candidates, update  # The feed-forward would otherwise need room beside these.
         x, router_logits = self.feed_forward(x, context.sequences)
         return self.ops.add(hidden_states, x), attention_weights, router_logits
 

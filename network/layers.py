@@ -7,8 +7,14 @@ from torch import Tensor, nn
 
 from ..configuration_kimi_k3 import KimiK3TextConfig
 from ..internals.torch import is_hooked
+from ..ops.dispatch import Ops
 from ..ops.reference import blend
-from .linear import OpsModule, PackedLinear, is_unmodified, project, projection
+from .linear import OpsModule, PackedLinear, is_unmodified, matrix_of, project, projection
+
+
+def is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
+    """Tell whether a fused op may stand in for a module, which is so unless it is wrapped, replaced or hooked."""
+    return type(module) is kind and not is_hooked(module)
 
 
 class RMSNorm(OpsModule):
@@ -50,8 +56,15 @@ class MLP(nn.Module):
         self.act_fn = GatedActivation(config)
 
     def forward(self, x: Tensor) -> Tensor:
-        activated = self.act_fn(project(self.gate_proj, x), project(self.up_proj, x))
-        return project(self.down_proj, activated)
+        return project(self.down_proj, self.activate(x))
+
+    def activate(self, x: Tensor) -> Tensor:
+        act_fn = self.act_fn
+        # Only a GPU gains by fusing, and on the CPU a projection may have to read its weight from disk.
+        if x.is_cuda and is_plain(act_fn, GatedActivation) and all(map(is_unmodified, (self.gate_proj, self.up_proj))):
+            matrices = matrix_of(self.gate_proj), matrix_of(self.up_proj)
+            return act_fn.ops.gated_linear(x, *matrices, act_fn.gate_limit, act_fn.up_limit)
+        return act_fn(project(self.gate_proj, x), project(self.up_proj, x))
 
 
 def residual_scorer(config: KimiK3TextConfig) -> tuple[RMSNorm | None, nn.Linear | None]:
@@ -59,6 +72,10 @@ def residual_scorer(config: KimiK3TextConfig) -> tuple[RMSNorm | None, nn.Linear
     if not config.attn_res_block_size:
         return None, None
     return RMSNorm(config.hidden_size, config.rms_norm_eps), projection(config.hidden_size, 1)
+
+
+def is_plain_scorer(norm: RMSNorm, query: nn.Linear) -> bool:
+    return is_plain(norm, RMSNorm) and is_unmodified(query) and not isinstance(query, PackedLinear)
 
 
 def mix_residuals(candidates: Sequence[Tensor], norm: RMSNorm | None, query: nn.Linear | None) -> Tensor:
@@ -69,8 +86,26 @@ def mix_residuals(candidates: Sequence[Tensor], norm: RMSNorm | None, query: nn.
     """
     if norm is None or query is None:
         return candidates[-1]
-    is_plain_norm = type(norm) is RMSNorm and not is_hooked(norm)
-    if is_plain_norm and is_unmodified(query) and not isinstance(query, PackedLinear):
+    if is_plain_scorer(norm, query):
         return norm.ops.mix_residuals(candidates, norm.weight, query.weight, norm.eps)
     scores = [query(norm(candidate).to(query.weight.dtype)) for candidate in candidates]
     return blend(candidates, scores)
+
+
+def read_residuals(
+    ops: Ops,
+    candidates: Sequence[Tensor],
+    update: Tensor | None,
+    norm: RMSNorm | None,
+    query: nn.Linear | None,
+    output_norm: RMSNorm,
+) -> tuple[Tensor, Tensor]:
+    """Add any `update` to the running sum. Return a sub-layer's input, which is the normalized mix, and that sum."""
+    if norm is not None and query is not None and is_plain_scorer(norm, query) and is_plain(output_norm, RMSNorm):
+        return ops.read_residuals(
+            candidates, update, norm.weight, query.weight, norm.eps, output_norm.weight, output_norm.eps
+        )
+    *blocks, running_sum = candidates
+    if update is not None:
+        running_sum = ops.add(running_sum, update)
+    return output_norm(mix_residuals([*blocks, running_sum], norm, query)), running_sum

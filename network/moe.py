@@ -13,7 +13,7 @@ from ..weights.banks import StackedBank
 from ..weights.waves import RoutedTokens, Wave
 from .expert_lora import AdapterSite, ExpertAdapter, HasAdapterSites, active_adapters, check_adapter_layout
 from .experts import FloatExperts, PackedExperts, matrix_shapes
-from .layers import MLP, GatedActivation, RMSNorm
+from .layers import MLP, GatedActivation, RMSNorm, is_plain
 from .linear import OpsModule, project, projection
 from .router import Router, TokenDispatcher
 
@@ -67,27 +67,35 @@ class LatentMoE(OpsModule, HasAdapterSites):
             # Experts on disk are being read while the shared ones run.
             shared = None if self.shared_experts is None else self.shared_experts(x)
             output = delivery.run(functools.partial(self.sum_experts, adapters))
-        output = combine(output)
-
-        if self.routed_expert_norm is not None:
-            output = self.routed_expert_norm(output)
-        output = self.ops.cast(output, hidden_states.dtype)
+        output = self.normalize(combine(output), hidden_states.dtype)
         if self.routed_expert_up_proj is not None:
             output = project(self.routed_expert_up_proj, output)
         if shared is not None:
             output = self.ops.add(output, shared)
         return output.view_as(hidden_states), router_logits
 
+    def normalize(self, total: Tensor, dtype: torch.dtype) -> Tensor:
+        """Take the experts' float32 sum through the norm, if there is one, and to the model's dtype."""
+        norm = self.routed_expert_norm
+        if norm is None:
+            return self.ops.cast(total, dtype)
+        if is_plain(norm, RMSNorm):
+            return self.ops.rms_norm_as(total, norm.weight, norm.eps, dtype)
+        return self.ops.cast(norm(total), dtype)
+
     def sum_experts(self, adapters: Adapters, routed: RoutedTokens, waves: Iterable[Wave]) -> Tensor:
         """Return `Σ weight · w2(act(w1(x), w3(x)))` over the choices in the waves, as float32 `[tokens, latent]`."""
-        total = self.ops.float_zeros(routed.inputs)
+        total = None
         for wave in waves:
             activated = self.activate(adapters, routed, wave)
             order = routed.choices.order[wave.span]
             outputs = self.multiply(DOWN, activated, None, adapters, routed, wave)
-            total = self.ops.add_choices(total, outputs, routed.weights, order)
+            if total is None:
+                total = self.ops.sum_choices(routed.inputs, outputs, routed.weights, order)
+            else:
+                total = self.ops.add_choices(total, outputs, routed.weights, order)
             del outputs  # The next wave would otherwise need room beside it.
-        return total
+        return self.ops.float_zeros(routed.inputs) if total is None else total
 
     def activate(self, adapters: Adapters, routed: RoutedTokens, wave: Wave) -> Tensor:
         """Return `act(w1(x), w3(x))`, with a row for each choice of the wave."""

@@ -12,18 +12,19 @@ from torch import Tensor
 
 from ..internals.torch import is_any_autocast_enabled
 from ..weights.banks import Bank, FloatBank, FrozenBank, StackedBank
-from ..weights.formats import PackedMatrix
+from ..weights.formats import Format, PackedMatrix
 from . import reference, reference_kda, reference_mla
 from .backends import KERNEL_DTYPES, Backend, Op, logger, needs_gradients
 from .cpu_backend import CpuBackend, cpu_kernels
 from .gradients import ExpertProduct, Product
 from .reference import RoutingRule
-from .triton_backend import TritonBackend, required_triton_backend
+from .triton_backend import TritonBackend, optional_triton_backend, required_triton_backend
 
 Operand = TypeVar("Operand", bound=Tensor | PackedMatrix)
 
 BACKEND_NAMES = ("auto", "torch", "cpu", "triton")
 MIN_CHUNKED_TOKENS = 16  # Below this, a chunked KDA kernel has no gain.
+MAX_GATED_TOKENS = 16  # Above this, two separate products are worth their launches.
 
 
 def choose_ops(backend: str) -> "Ops":
@@ -34,7 +35,7 @@ def choose_ops(backend: str) -> "Ops":
         return Ops()
     gpu = None
     if backend == "auto":
-        gpu = TritonBackend()
+        gpu = optional_triton_backend()
     elif backend == "triton":
         gpu = required_triton_backend()
     try:
@@ -57,6 +58,10 @@ def autocast(x: Operand) -> Operand:
     return x.to(torch.get_autocast_dtype(x.device.type))  # type: ignore[return-value]
 
 
+def form_of(weight: Tensor | PackedMatrix) -> torch.dtype | Format:
+    return weight.dtype if isinstance(weight, Tensor) else weight.format
+
+
 @dataclass(frozen=True)
 class Ops:
     """Every op, on up to one back end for each kind of device. `Ops()` is plain torch."""
@@ -73,6 +78,12 @@ class Ops:
                 if kernel is not None:
                     return kernel
         return op
+
+    def fused_kernel(self, op: Op, *operands: Any) -> Op | None:
+        """Return a GPU's kernel for a fused op. Without one, the caller runs the parts, each on its own kernel."""
+        if self.gpu is None or not operands[0].is_cuda or not operands[0].numel():
+            return None
+        return self.gpu.kernel_for(op, operands)
 
     # What the back ends can do
 
@@ -171,6 +182,54 @@ class Ops:
 
     def add_choices(self, total: Tensor, outputs: Tensor, weights: Tensor, order: Tensor) -> Tensor:
         return self.choose(reference.add_choices, total, outputs, weights)(total, outputs, weights, order)
+
+    # Fused ops
+
+    def gated_linear(
+        self,
+        x: Tensor,
+        gate: Tensor | PackedMatrix,
+        up: Tensor | PackedMatrix,
+        gate_limit: float | None,
+        up_limit: float | None,
+    ) -> Tensor:
+        x = autocast(x)
+        if x.numel() <= MAX_GATED_TOKENS * x.shape[-1] and form_of(gate) is form_of(up):
+            kernel = self.fused_kernel(reference.gated_linear, x, gate, up)
+            if kernel is not None:
+                return kernel(x, gate, up, gate_limit, up_limit)
+        return self.gated_activation(self.linear(x, gate), self.linear(x, up), gate_limit, up_limit)
+
+    def rms_norm_as(self, x: Tensor, weight: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
+        kernel = self.fused_kernel(reference.rms_norm_as, x, weight)
+        if kernel is not None:
+            return kernel(x, weight, eps, dtype)
+        return self.cast(self.rms_norm(x, weight, eps), dtype)
+
+    def read_residuals(
+        self,
+        candidates: Sequence[Tensor],
+        update: Tensor | None,
+        norm_weight: Tensor,
+        query: Tensor,
+        eps: float,
+        output_weight: Tensor,
+        output_eps: float,
+    ) -> tuple[Tensor, Tensor]:
+        kernel = self.fused_kernel(reference.read_residuals, *candidates, update, norm_weight, query, output_weight)
+        if kernel is not None:
+            return kernel(candidates, update, norm_weight, query, eps, output_weight, output_eps)
+        *blocks, running_sum = candidates
+        if update is not None:
+            running_sum = self.add(running_sum, update)
+        mixed = self.mix_residuals([*blocks, running_sum], norm_weight, query, eps)
+        return self.rms_norm(mixed, output_weight, output_eps), running_sum
+
+    def sum_choices(self, inputs: Tensor, outputs: Tensor, weights: Tensor, order: Tensor) -> Tensor:
+        kernel = self.fused_kernel(reference.sum_choices, inputs, outputs, weights)
+        if kernel is not None:
+            return kernel(inputs, outputs, weights, order)
+        return self.add_choices(self.float_zeros(inputs), outputs, weights, order)
 
     # KDA
 

@@ -229,6 +229,43 @@ def add_choices(total: Tensor, outputs: Tensor, weights: Tensor, order: Tensor) 
     return total.index_add_(0, token_ids, (outputs * choice_weights).to(total.dtype))
 
 
+# Fused ops. Each is a few of the ops above, which a GPU does in one launch.
+
+
+def gated_linear(
+    x: Tensor, gate: Tensor | PackedMatrix, up: Tensor | PackedMatrix, gate_limit: float | None, up_limit: float | None
+) -> Tensor:
+    """Return `gated_activation` of the `linear` products with two matrices of one shape and format."""
+    return gated_activation(linear(x, gate), linear(x, up), gate_limit, up_limit)
+
+
+def rms_norm_as(x: Tensor, weight: Tensor | float, eps: float, dtype: torch.dtype) -> Tensor:
+    """Return `rms_norm` in another dtype."""
+    return cast(rms_norm(x, weight, eps), dtype)
+
+
+def read_residuals(
+    candidates: Sequence[Tensor],
+    update: Tensor | None,
+    norm_weight: Tensor,
+    query: Tensor,
+    eps: float,
+    output_weight: Tensor,
+    output_eps: float,
+) -> tuple[Tensor, Tensor]:
+    """Add any `update` to the last candidate. Return the `rms_norm` of `mix_residuals`, and that last candidate."""
+    *blocks, running_sum = candidates
+    if update is not None:
+        running_sum = add(running_sum, update)
+    mixed = mix_residuals([*blocks, running_sum], norm_weight, query, eps)
+    return rms_norm(mixed, output_weight, output_eps), running_sum
+
+
+def sum_choices(inputs: Tensor, outputs: Tensor, weights: Tensor, order: Tensor) -> Tensor:
+    """Return `add_choices` for a total that starts as `float_zeros(inputs)`."""
+    return add_choices(float_zeros(inputs), outputs, weights, order)
+
+
 # Checksums
 
 

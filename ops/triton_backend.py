@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..internals.torch import is_being_traced
 from ..weights.banks import StackedBank
-from ..weights.formats import MXFP4, PackedMatrix
+from ..weights.formats import PackedMatrix
 from .backends import KERNEL_DTYPES, PLAIN_TENSORS, Op, logger, needs_gradients
 from .triton_self_test import TritonKernel, find_fault
 
@@ -33,28 +33,30 @@ class TritonBackend:
 
     def kernel_for(self, op: Op, operands: Sequence[Any]) -> Op | None:
         x = operands[0]
-        if not self.accepts(x) or not load_kernels():
+        holds_ids = x.is_cuda and x.dtype == torch.int64
+        if not (self.accepts(x) or holds_ids) or not load_kernels():
             return None
         kernel = LOADED_KERNELS.get(op)
         if kernel is None or not takes_call(kernel, operands):
             return None
         weight = operands[-1]
-        format = weight.format if isinstance(weight, PackedMatrix) else MXFP4
+        format_name = weight.format.name if isinstance(weight, PackedMatrix) else None
         dtype = torch.bfloat16 if kernel.rounds_to_bfloat16 else x.dtype
-        if not passes_self_test(op, x.device, dtype, format.name, self.is_strict):
+        if not passes_self_test(op, x.device, dtype, format_name, self.is_strict):
             return None
         return functools.partial(run_or_fall_back, kernel.forward, op)
 
 
 def takes_call(kernel: TritonKernel, operands: Sequence[Any]) -> bool:
     """Check the conditions in a kernel's row of the table."""
-    if needs_gradients(*operands) and not kernel.trains:
+    if operands[0].dtype not in kernel.dtypes or (needs_gradients(*operands) and not kernel.trains):
         return False
-    if kernel.packed_only:
-        # Experts that are left to the CPU lie in another kind of bank.
-        weight = operands[-1]
-        if not isinstance(weight, PackedMatrix | StackedBank) or weight.codes.shape[-1] % 4:
+    weight = operands[-1]
+    if isinstance(weight, PackedMatrix | StackedBank):
+        if weight.codes.shape[-1] % 4:  # The kernels read a row as 32-bit words.
             return False
+    elif kernel.packed_only:  # Experts that are left to the CPU lie in another kind of bank.
+        return False
     if torch.compiler.is_compiling():
         return kernel.compiles
     return not is_being_traced() and all(type(x) in PLAIN_TENSORS for x in operands if isinstance(x, Tensor))
@@ -84,7 +86,9 @@ def import_table() -> bool:
 
 
 @torch.compiler.assume_constant_result
-def passes_self_test(op: Op, device: torch.device, dtype: torch.dtype, format_name: str, is_strict: bool) -> bool:
+def passes_self_test(
+    op: Op, device: torch.device, dtype: torch.dtype, format_name: str | None, is_strict: bool
+) -> bool:
     """Tell whether an op's kernel matches the reference on this device. If not, warn, or raise if `is_strict`."""
     kernel = LOADED_KERNELS[op]
     if kernel.library is not None and not is_installed(kernel.library):
@@ -114,6 +118,15 @@ def warn(reason: str) -> None:
 @functools.cache
 def is_installed(library: str) -> bool:
     return importlib.util.find_spec(library) is not None
+
+
+def optional_triton_backend() -> TritonBackend | None:
+    """Return the back end for `backend="auto"`. torch calls AMD's GPUs "cuda" too, but no tiling is made for them."""
+    if not torch.version.hip:
+        return TritonBackend()
+    if torch.cuda.is_available():
+        warn("The Triton kernels are for NVIDIA's GPUs, and this one is AMD's")
+    return None
 
 
 def required_triton_backend() -> TritonBackend:

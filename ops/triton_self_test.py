@@ -9,20 +9,22 @@ from torch import Tensor
 
 from ..internals.torch import tree_leaves, tree_map_only
 from ..weights.banks import StackedBank
-from ..weights.formats import FORMATS, Format, PackedMatrix
-from .backends import Op
+from ..weights.formats import FORMATS, MXFP4, Format, PackedMatrix
+from .backends import KERNEL_DTYPES, Op
+from .reference import RoutingRule
 
 Calls = Iterator[tuple[Any, ...]]  # The arguments of some calls to one op.
 
-TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 2e-2}
-ROW_COUNTS = (3, 70, 400)  # The products have a tiling for each of these.
+TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 2e-2, torch.int64: 0.0}
+ROW_COUNTS = (3, 40, 140)  # The products have other tilings for each of these.
+SPLIT_COLUMNS = 2112  # A product must be about this wide to be split.
 SITU_LIMITS = (4.0, 25.0)
 
 
 class Samples:
-    """Small arguments for each op, drawn from a generator of their own. `format` is that of a packed weight."""
+    """Small arguments for each op, drawn from a generator of their own. Without a `format`, weights are floats."""
 
-    def __init__(self, device: torch.device, dtype: torch.dtype, format: Format) -> None:
+    def __init__(self, device: torch.device, dtype: torch.dtype, format: Format | None) -> None:
         self.device = device
         self.dtype = dtype
         self.format = format
@@ -34,11 +36,16 @@ class Samples:
     def values(self, *shape: int) -> Tensor:
         return self.float32(*shape).to(self.dtype)
 
-    def matrix(self, rows: int = 80, columns: int = 320) -> PackedMatrix:
-        return PackedMatrix.quantize(self.float32(rows, columns) / 8, self.format).to(self.device)
+    def matrix(self, rows: int = 80, columns: int = 320) -> Tensor | PackedMatrix:
+        if self.format is None:
+            return self.values(rows, columns) / 8
+        return self.packed(rows, columns, self.format)
+
+    def packed(self, rows: int, columns: int, format: Format) -> PackedMatrix:
+        return PackedMatrix.quantize(self.float32(rows, columns) / 8, format).to(self.device)
 
     def bank(self) -> StackedBank:
-        stacked = self.matrix(3 * 80)
+        stacked = self.packed(3 * 80, 320, MXFP4)
         return StackedBank(stacked.codes.unflatten(0, (3, -1)), stacked.scales.unflatten(0, (3, -1)))
 
     def expert_ids(self, count: int) -> Tensor:
@@ -50,15 +57,17 @@ class Samples:
 
     def linear(self) -> Calls:
         for count in ROW_COUNTS:
-            yield self.values(count, 320), self.matrix()
+            yield self.values(count, SPLIT_COLUMNS), self.matrix(80, SPLIT_COLUMNS)
 
     def transposed_linear(self) -> Calls:
         for count in ROW_COUNTS:
             yield self.values(count, 80), self.matrix()
 
     def float_linear(self) -> Calls:
-        for count in ROW_COUNTS:
-            yield self.values(count, 320), self.values(80, 320)
+        yield self.values(20, SPLIT_COLUMNS), self.values(80, SPLIT_COLUMNS)
+
+    def gated_linear(self) -> Calls:
+        yield self.values(3, 320), self.matrix(), self.matrix(), *SITU_LIMITS
 
     def grouped_linear(self) -> Calls:
         for count in ROW_COUNTS:
@@ -81,6 +90,15 @@ class Samples:
     def rms_norm(self) -> Calls:
         yield self.values(3, 7168), self.values(7168), 1e-5
 
+    def rms_norm_as(self) -> Calls:
+        for arguments in self.rms_norm():
+            yield *arguments, self.dtype
+
+    def read_residuals(self) -> Calls:
+        for candidates, *scorer in self.mix_residuals():
+            for update in None, self.values(3, 7168):
+                yield candidates, update, *scorer, self.values(7168), 1e-6
+
     def mix_residuals(self) -> Calls:
         candidates = [self.values(3, 7168) for _ in range(3)]
         yield candidates, self.values(7168), self.values(1, 7168) / 64, 1e-5
@@ -91,9 +109,18 @@ class Samples:
     def sigmoid_gate(self) -> Calls:
         yield self.values(3, 400), self.values(3, 400)
 
+    def route(self) -> Calls:
+        for use_softmax in False, True:
+            rule = RoutingRule(16, 1, 1, use_softmax, renormalize=True, scale=2.0)
+            yield self.values(3, 896), self.float32(896) / 64, rule
+
+    def sort_choices(self) -> Calls:
+        yield torch.arange(160, device=self.device).view(10, 16) * 7 % 23, 23
+
     def add_choices(self) -> Calls:
         order = torch.arange(7, device=self.device) * 5 % 12
-        yield self.float32(3, 400), self.values(7, 400), self.float32(3, 4), order
+        for num_tokens in 3, 300:  # A few tokens search the order, and many have it inverted.
+            yield self.values(num_tokens, 40), self.values(7, 40), self.float32(num_tokens, 4), order
 
     def kda_step(self) -> Calls:
         inputs = [*(self.values(3, 1, 256) for _ in range(4)), self.values(3, 1, 2)]
@@ -114,40 +141,57 @@ class Samples:
         yield q / 128, k / k.norm(dim=-1, keepdim=True), v, decay, beta, self.float32(1, 2, 128, 128)
 
 
+def in_order_of_ids(routed: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+    """Sort the results of `route`, which come in no set order."""
+    weights, chosen = routed
+    chosen, order = chosen.sort()
+    return weights.gather(-1, order), chosen
+
+
 class TritonKernel(NamedTuple):
     """One row of the Triton back end's table. `forward` returns NotImplemented for a call that it declines."""
 
     forward: Op
     samples: Callable[[Samples], Calls]
-    packed_only: bool = False  # It takes only packed weights whose rows are whole 32-bit words.
+    packed_only: bool = False  # It takes no float weights.
     compiles: bool = False  # torch.compile calls it. For the other ops, the compiler fuses the reference.
     trains: bool = False  # It has a backward pass of its own.
     rounds_to_bfloat16: bool = False  # It is only that accurate, although its operands are float32.
     library: str | None = None  # The optional package that it needs. A fault there is never an error.
+    dtypes: tuple[torch.dtype, ...] = KERNEL_DTYPES  # Its first operand must have one of these.
+    normalize: Callable[[Any], Any] = lambda result: result  # It makes equal the results that mean the same.
 
 
 @functools.cache
-def find_fault(op: Op, kernel: TritonKernel, device: torch.device, dtype: torch.dtype, format_name: str) -> str | None:
+def find_fault(
+    op: Op, kernel: TritonKernel, device: torch.device, dtype: torch.dtype, format_name: str | None
+) -> str | None:
     """Compare a kernel with its reference. Return what went wrong, or None if nothing did."""
+    samples = Samples(device, dtype, None if format_name is None else FORMATS[format_name])
     try:
         with torch.no_grad(), torch.autocast(device.type, enabled=False):
-            for arguments in kernel.samples(Samples(device, dtype, FORMATS[format_name])):
-                compare(op, kernel.forward, arguments, TOLERANCES[dtype])
+            compared = [compare(op, kernel, arguments, TOLERANCES[dtype]) for arguments in kernel.samples(samples)]
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # A changed Triton or an older GPU may raise anything.
         return f"{type(error).__name__}: {error}"
-    return None
+    return None if any(compared) else "it took no sample, so it has not been checked"
 
 
-def compare(op: Op, kernel: Op, arguments: tuple[Any, ...], tolerance: float) -> None:
-    """Raise unless the results agree. Each side gets copies, since an op may write to its arguments."""
-    found = kernel(*tree_map_only(Tensor, Tensor.clone, arguments))
-    if found is NotImplemented:
-        return
+def compare(op: Op, kernel: TritonKernel, arguments: tuple[Any, ...], tolerance: float) -> bool:
+    """Raise unless the results of every tiling agree with the reference. Tell whether the kernel took the call."""
+    from ..kernels.triton_tuning import with_each_tiling  # This imports Triton.
+
+    # Each run gets copies, since an op may write to its arguments.
+    results = with_each_tiling(lambda: kernel.forward(*tree_map_only(Tensor, Tensor.clone, arguments)))
+    if results[0] is NotImplemented:
+        return False
     # The reference runs on the CPU, where no setting of the user's rounds float32 products.
-    wanted = op(*tree_map_only(Tensor, lambda x: x.to("cpu", copy=True), arguments))
-    for ours, theirs in zip(tree_leaves(found), tree_leaves(wanted), strict=True):
-        error = (ours.cpu().double() - theirs.double()).norm() / theirs.double().norm()
-        if ours.shape != theirs.shape or not error < tolerance:
-            raise ArithmeticError(f"its relative error is {error:.2g}")
+    wanted = tree_leaves(kernel.normalize(op(*tree_map_only(Tensor, lambda x: x.to("cpu", copy=True), arguments))))
+    for found in results:
+        for ours, theirs in zip(tree_leaves(kernel.normalize(found)), wanted, strict=True):
+            error = (ours.cpu().double() - theirs.double()).norm() / theirs.double().norm()
+            allowed = tolerance if theirs.is_floating_point() else 0.0
+            if ours.shape != theirs.shape or not error <= allowed:
+                raise ArithmeticError(f"its relative error is {error:.2g}")
+    return True

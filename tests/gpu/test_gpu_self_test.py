@@ -6,13 +6,14 @@ import pytest
 import torch
 from gpu_helpers import GPU
 
-from kimi_k3.kernels import triton_kda
+from kimi_k3.kernels import triton_kda, triton_products
+from kimi_k3.kernels.triton_tilings import Problem, candidates_for, round_up_tokens
 from kimi_k3.ops import reference_kda, triton_backend
 from kimi_k3.ops.dispatch import Ops, choose_ops
-from kimi_k3.ops.reference import rms_norm
-from kimi_k3.ops.triton_self_test import Samples, find_fault
+from kimi_k3.ops.reference import linear, rms_norm
+from kimi_k3.ops.triton_self_test import find_fault
 from kimi_k3.ops.triton_table import KERNELS
-from kimi_k3.weights.formats import MXFP4
+from kimi_k3.weights.formats import INT8, MXFP4
 
 pytestmark = pytest.mark.gpu
 
@@ -26,9 +27,42 @@ def unchecked():
     triton_backend.FALLBACK_REASONS.clear()
 
 
-def test_every_op_has_samples_to_be_checked_on():
-    samples = Samples(GPU, torch.float32, MXFP4)
-    assert all(list(kernel.samples(samples)) for kernel in KERNELS.values())
+def test_every_kernel_passes_in_each_of_its_dtypes(unchecked):
+    for op, kernel in KERNELS.items():
+        for dtype in () if kernel.library else kernel.dtypes:
+            assert find_fault(op, kernel, GPU, dtype, INT8.name if kernel.packed_only else None) is None, op
+
+
+@pytest.mark.parametrize(
+    "change", [{"samples": lambda _: iter(())}, {"forward": lambda *_: NotImplemented}], ids=["none", "declined"]
+)
+def test_a_kernel_that_takes_no_sample_has_not_passed(unchecked, monkeypatch, change):
+    monkeypatch.setitem(triton_backend.LOADED_KERNELS, rms_norm, KERNELS[rms_norm]._replace(**change))
+    with pytest.raises(RuntimeError, match="took no sample"):
+        choose_ops("triton").rms_norm(torch.randn(2, 8, device=GPU), 2.0, 0.1)
+
+
+def test_a_fault_in_any_tiling_is_found(unchecked, monkeypatch):
+    """The tilings are those of the released model's `kv_a_proj_with_mqa`, which may be split."""
+    problems = [Problem(GPU, torch.bfloat16, 2, 576, 7168, round_up_tokens(n), *[False] * 5) for n in (1, 32, 4096)]
+    choose, taken = triton_products.choose_tiling, []
+    monkeypatch.setattr(triton_products, "choose_tiling", lambda *args: taken.append(choose(*args)) or taken[-1])
+    for faulty in (tiling for problem in problems for tiling in candidates_for(problem)):
+
+        def forward(*arguments, faulty=faulty):
+            return KERNELS[linear].forward(*arguments) * (2 if taken[-1] == faulty else 1)
+
+        fault = find_fault(linear, KERNELS[linear]._replace(forward=forward), GPU, torch.bfloat16, INT8.name)
+        assert "relative error" in fault
+
+
+def test_an_amd_gpu_gets_plain_torch(monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    monkeypatch.setattr(triton_backend.logger, "warning_once", (warnings := []).append)
+    assert choose_ops("auto").backend_name(GPU) == "torch"
+    assert "AMD" in warnings[0]
+    with pytest.raises(ValueError, match="NVIDIA"):
+        choose_ops("triton")
 
 
 @pytest.mark.parametrize("fault", [lambda x, *_: x, lambda x, *_: x * torch.nan, lambda: None])

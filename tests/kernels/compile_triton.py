@@ -1,8 +1,11 @@
-"""Compile each Triton kernel for a GPU that is not there, as the real model calls it: `compile_triton.py 90`.
+"""Compile each Triton kernel for a GPU that is not there, as the real model calls it: `compile_triton.py 90 int8`.
 
-Prints each one's registers, spilled bytes and shared memory. Float32, which only checks use, is built for sm_90 alone.
+The arguments are the architecture and the trunk's formats. Prints the registers, spilled bytes and shared memory of
+every tiling. Without a format, it builds only the default tilings. Float32, which only checks use, is built for sm_90
+alone.
 """
 
+import functools
 import re
 import subprocess
 import sys
@@ -13,12 +16,20 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from kimi_k3.kernels import triton_attention, triton_kda, triton_products, triton_rows
+from kimi_k3.kernels import triton_attention, triton_kda, triton_products, triton_routing, triton_rows, triton_tuning
+from kimi_k3.kernels.triton_tilings import candidates_for
+from kimi_k3.kernels.triton_tuning import with_each_tiling
 from kimi_k3.offload.gpu_slots import SlotLayout
+from kimi_k3.ops.reference import RoutingRule
 from kimi_k3.ops.triton_table import KERNELS
-from kimi_k3.weights.formats import FORMATS, INT4, INT8, PackedMatrix
+from kimi_k3.weights.formats import FORMATS, PackedMatrix
 
-kernels = SimpleNamespace(**{op.__name__: kernel.forward for op, kernel in KERNELS.items()})
+
+def each_tiling(forward):
+    return lambda *arguments: with_each_tiling(lambda: forward(*arguments))
+
+
+kernels = SimpleNamespace(**{op.__name__: each_tiling(kernel.forward) for op, kernel in KERNELS.items()})
 HIDDEN, LATENT, WIDTH, HEADS, DIM = 7168, 3584, 3072, 96, 128
 
 
@@ -35,7 +46,7 @@ def compile_only(kernel, grid, *arguments, **options):
         f"spilled={stack + local}",
         f"shared={compiled.metadata.shared}",
         arguments[0].dtype,
-        *(value for name, value in options.items() if name.startswith("BLOCK_") or name in ("num_warps", "num_stages")),
+        *(value for name, value in options.items() if name.startswith(("BLOCK_", "FORMAT", "num_w", "num_s"))),
     )
 
 
@@ -46,32 +57,49 @@ def packed(format, rows, columns):
     )
 
 
-def call_all(dtype):
+def call_products(dtype, formats):
     def values(*shape):
         return torch.empty(shape, dtype=dtype)
 
     layout = SlotLayout({"w1": (WIDTH, LATENT), "w2": (LATENT, WIDTH), "w3": (WIDTH, LATENT)})
     w1, w2, w3 = layout.banks(torch.empty(896, layout.size, dtype=torch.uint8)).values()
-    for tokens in 1, 4096, 16384:
+    for tokens in (1, 4096) if dtype == torch.bfloat16 else (1,):
         ids = torch.empty(16 * tokens, dtype=torch.long)
         kernels.grouped_activation(values(tokens, LATENT), w1, w3, ids, ids, 4.0, 25.0)
         kernels.grouped_linear(values(16 * tokens, WIDTH), w2, ids, None)
         kernels.transposed_grouped_linear(values(16 * tokens, WIDTH), w1, ids)
-    for format in FORMATS.values():
-        for tokens in 1, 4096:
-            kernels.linear(values(tokens, HIDDEN), packed(format, HEADS * DIM, HIDDEN))
+    for format in formats:
+        for tokens in 1, 32, 4096:
+            kernels.linear(values(tokens, HIDDEN), packed(format, 576, HIDDEN))
         kernels.transposed_linear(values(4096, HEADS * DIM), packed(format, HEADS * DIM, HIDDEN))
-    for format in INT8, INT4:
-        kernels.absorb_query(values(1, 1, HEADS, 192), packed(format, HEADS * 256, 512), DIM)
-        kernels.expand_values(values(1, 1, HEADS, 512), packed(format, HEADS * 256, 512), DIM)
-    for tokens in 1, 4096:
-        kernels.float_linear(values(tokens, HIDDEN), values(896, HIDDEN))
+    if dtype == torch.bfloat16:
+        for matrix in values, *(functools.partial(packed, format) for format in formats):
+            kernels.gated_linear(values(1, HIDDEN), matrix(2 * WIDTH, HIDDEN), matrix(2 * WIDTH, HIDDEN), 4.0, 25.0)
+            kernels.absorb_query(values(1, 1, HEADS, 192), matrix(HEADS * 256, 512), DIM)
+            kernels.expand_values(values(1, 1, HEADS, 512), matrix(HEADS * 256, 512), DIM)
+        kernels.float_linear(values(1, HIDDEN), values(896, HIDDEN))
+
+
+def call_rows():
+    def values(*shape):
+        return torch.empty(shape, dtype=torch.bfloat16)
+
     kernels.rms_norm(values(1, HIDDEN), values(HIDDEN), 1e-5)
     kernels.rms_norm(torch.empty(1, HEADS, DIM), 1.0, 1e-5)
-    kernels.mix_residuals([values(1, HIDDEN)] * 9, values(HIDDEN), values(1, HIDDEN), 1e-5)
+    row = values(1, HIDDEN)
+    kernels.read_residuals([row] * 9, row, row[0], row, 1e-5, row[0], 1e-5)
     kernels.gated_activation(values(1, WIDTH), values(1, WIDTH), 4.0, 25.0)
     kernels.sigmoid_gate(torch.empty(1, HEADS * DIM), values(1, HEADS * DIM))
-    kernels.add_choices(torch.empty(1, LATENT), values(16, LATENT), torch.empty(1, 16), torch.arange(16))
+    kernels.route(torch.empty(1, 896), torch.empty(896), RoutingRule(16, 1, 1, False, True, 1.0))
+    kernels.sort_choices(torch.arange(16)[None], 896)
+    kernels.sum_choices(values(1, LATENT), values(16, LATENT), torch.empty(1, 16), torch.arange(16))
+    kernels.add_choices(torch.empty(4096, LATENT), values(16, LATENT), torch.empty(4096, 16), torch.arange(16))
+
+
+def call_attention(dtype):
+    def values(*shape):
+        return torch.empty(shape, dtype=dtype)
+
     state = [torch.empty(1, 3, HEADS * DIM)] * 3 + [torch.empty(1, HEADS, DIM, DIM)]
     weights = [torch.empty(HEADS * DIM, 1, 4)] * 3 + [torch.empty(HEADS * DIM), torch.empty(HEADS)]
     for token_mask in None, torch.empty(1, 1, dtype=torch.long):
@@ -85,9 +113,17 @@ if __name__ == "__main__":
     target = GPUTarget("cuda", int(sys.argv[1]), 32)
     driver = {"get_current_target": lambda: target, "get_current_device": lambda: 0, "get_current_stream": lambda _: 0}
     triton.runtime.driver.set_active(SimpleNamespace(**driver))
-    for module in triton_attention, triton_kda, triton_products, triton_rows:
+    for module in triton_attention, triton_kda, triton_products, triton_routing, triton_rows:
         module.launch = compile_only
-    triton_products.has_large_shared_memory = lambda _: target.arch >= 90
+    # The code for sm_80 also runs on GPUs with only 99 KB of shared memory.
+    properties = SimpleNamespace(shared_memory_per_block_optin=(227 if target.arch >= 90 else 99) << 10)
+    torch.cuda.get_device_properties = lambda _: properties
+    if not sys.argv[2:]:
+        triton_tuning.candidates_for = lambda problem: candidates_for(problem)[:1]
     with torch.device("meta"):
-        for dtype in [torch.bfloat16] + [torch.float32] * (target.arch == 90):
-            call_all(dtype)
+        call_products(torch.bfloat16, [FORMATS[name] for name in sys.argv[2:]])
+        call_rows()
+        call_attention(torch.bfloat16)
+        if target.arch == 90:
+            call_products(torch.float32, [])
+            call_attention(torch.float32)

@@ -4,15 +4,23 @@ import os
 import re
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
+import triton
 from helpers import ROOT, assert_equal, kernels_by_name
 from safetensors.torch import load_file
 from torch.utils._pytree import tree_leaves, tree_map_only
+from triton.backends.compiler import GPUTarget
 
+from kimi_k3.kernels import triton_tuning
+from kimi_k3.kernels.triton_tilings import Problem, candidates_for
+from kimi_k3.kernels.triton_tuning import with_each_tiling
 from kimi_k3.offload.gpu_slots import SlotLayout, Slots
 from kimi_k3.ops import reference_kda
+from kimi_k3.ops.reference import RoutingRule
+from kimi_k3.ops.triton_self_test import in_order_of_ids
 from kimi_k3.ops.triton_table import KERNELS
 from kimi_k3.weights.banks import StackedBank
 from kimi_k3.weights.formats import FORMATS, MXFP4, PackedMatrix
@@ -23,6 +31,7 @@ kernels = kernels_by_name(KERNELS)
 REFERENCES = {op.__name__: op for op in KERNELS}
 each_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 each_format = pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
+each_form = pytest.mark.parametrize("format", [*FORMATS.values(), None], ids=[*FORMATS, "float"])
 
 
 @pytest.fixture(autouse=True)
@@ -33,6 +42,16 @@ def seeded(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "new_empty", lambda *sizes, **options: spoiled(make(*sizes, **options)))
 
 
+@pytest.fixture(autouse=True)
+def tilings(request, monkeypatch):
+    """The interpreter has no device to ask. It is slow, so only the tests of tilings give it more than the default."""
+    if DEVICE.type == "cpu":
+        properties = SimpleNamespace(shared_memory_per_block_optin=227 << 10)
+        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: properties)
+        if "each_tiling" not in request.node.name:
+            monkeypatch.setattr(triton_tuning, "candidates_for", lambda problem: candidates_for(problem)[:1])
+
+
 def spoiled(x):
     return x.fill_(torch.nan) if x.is_floating_point() else x
 
@@ -41,15 +60,27 @@ def on_device(arguments):
     return tree_map_only(torch.Tensor, lambda x: x.to(DEVICE, copy=True), arguments)
 
 
+def run(op, *arguments):
+    """The result of each tiling."""
+    return with_each_tiling(lambda: getattr(kernels, op)(*on_device(arguments)))
+
+
 def check(op, *arguments):
     """The reference runs in float32 on the same values. The interpreter cuts bf16 results off, rather than rounding."""
     is_narrow = any(x.dtype == torch.bfloat16 for x in tree_leaves(arguments) if torch.is_tensor(x))
-    found = getattr(kernels, op)(*on_device(arguments))
+    results = run(op, *arguments)
     wanted = REFERENCES[op](
         *tree_map_only(torch.Tensor, lambda x: x.float() if x.dtype == torch.bfloat16 else x, arguments)
     )
-    for ours, theirs in zip(tree_leaves(found), tree_leaves(wanted), strict=True):
-        assert_equal(ours, theirs, 6e-3 if is_narrow and ours.dtype == torch.bfloat16 else 1e-5)
+    for found in results:
+        for ours, theirs in zip(tree_leaves(found), tree_leaves(wanted), strict=True):
+            assert_equal(ours, theirs, 6e-3 if is_narrow and ours.dtype == torch.bfloat16 else 1e-5)
+    return len(results)
+
+
+def random_matrix(format, rows, columns, dtype):
+    weight = torch.randn(rows, columns)
+    return weight.to(dtype) if format is None else PackedMatrix.quantize(weight, format)
 
 
 def bank(experts, rows, columns):
@@ -67,8 +98,67 @@ def test_dense_products(dtype, format, tokens, rows, groups):
     check("transposed_linear", torch.randn(tokens, rows).to(dtype), weight)
 
 
-def test_the_routers_product():
-    check("float_linear", torch.randn(9, 301).bfloat16(), torch.randn(13, 301).bfloat16())
+def test_the_routers_product_in_each_tiling():
+    assert check("float_linear", torch.randn(9, 1101).bfloat16(), torch.randn(13, 1101).bfloat16()) == 3
+
+
+@each_format
+@pytest.mark.slow
+def test_dense_products_in_each_tiling(format):
+    for tokens, columns, num_tilings in (2, 2112, 3), (19, 64, 1), (70, 64, 2):
+        weight = random_matrix(format, 5, columns, None)
+        assert check("linear", torch.randn(tokens, columns).bfloat16(), weight) == num_tilings
+    assert check("transposed_linear", torch.randn(70, 5).bfloat16(), weight) == 2
+
+
+@pytest.mark.parametrize("counts", [[1, 2], [70, 1]], ids=str)
+@pytest.mark.slow
+def test_grouped_products_in_each_tiling(counts):
+    ids = torch.arange(2).repeat_interleave(torch.tensor(counts))
+    x = torch.randn(len(ids), 32).bfloat16()
+    assert check("grouped_linear", x, bank(2, 40, 32), ids, None) == 2
+    check("grouped_activation", x, bank(2, 40, 32), bank(2, 40, 32), ids, torch.arange(len(ids)), 4.0, 25.0)
+    check("transposed_grouped_linear", x, bank(2, 32, 32), ids)
+
+
+@each_dtype
+@each_form
+@pytest.mark.mostly_slow
+def test_a_gated_product(dtype, format):
+    gate, up = (random_matrix(format, 19, 64, dtype) for _ in range(2))
+    check("gated_linear", torch.randn(1, 3, 64).to(dtype), gate, up, 4.0, 25.0)
+
+
+@pytest.mark.parametrize(("experts", "top_k", "use_softmax"), [(896, 16, False), (5, 5, False), (37, 1, True)])
+def test_routing(experts, top_k, use_softmax):
+    rule = RoutingRule(top_k, 1, 1, use_softmax, renormalize=top_k > 1, scale=2.5)
+    arguments = torch.randn(2, experts), torch.randn(experts) / 8 - 1, rule
+    weights, chosen = in_order_of_ids(*run("route", *arguments))
+    wanted_weights, wanted = in_order_of_ids(REFERENCES["route"](*arguments))
+    assert chosen.tolist() == wanted.tolist()
+    assert_equal(weights, wanted_weights, 1e-5)
+
+
+def test_routing_names_distinct_experts_whatever_the_scores():
+    logits = torch.tensor([[torch.nan] * 5, [0.0] * 5])
+    bias = torch.tensor([-torch.inf] * 4 + [0.0])
+    ((weights, chosen),) = run("route", logits, bias, RoutingRule(3, 1, 1, False, True, 1.0))
+    assert chosen.tolist() == [[0, 1, 2], [4, 0, 1]]
+    assert weights.isnan().tolist() == [[True] * 3, [False] * 3]
+
+
+@pytest.mark.parametrize(("tokens", "top_k"), [(1, 1), (45, 3)])
+def test_sorting_choices(tokens, top_k):
+    chosen = torch.randint(7, (tokens, top_k))
+    (found,) = run("sort_choices", chosen, 7)
+    assert [x.tolist() for x in found] == [x.tolist() for x in REFERENCES["sort_choices"](chosen, 7)]
+
+
+@pytest.mark.parametrize("top_k", [50, 400], ids=["searched", "inverted"])
+def test_summing_some_of_many_choices(top_k):
+    arguments = torch.randn(3, 9), torch.randn(140, 9), torch.rand(3, top_k), torch.randperm(3 * top_k)[:140]
+    check("sum_choices", *arguments)
+    check("add_choices", *arguments)
 
 
 @each_dtype
@@ -90,7 +180,9 @@ def test_a_slot_beyond_four_gigabytes():
     slots, small, x = Slots(layout, 6, DEVICE).banks["w1"], bank(1, 16, 32), torch.randn(2, 32)
     for target, source in zip(slots, small, strict=True):
         target[5] = source[0]
-    found = kernels.grouped_linear(x.to(DEVICE), slots, torch.tensor([5, 5], device=DEVICE), None)
+    found, *_ = with_each_tiling(
+        lambda: kernels.grouped_linear(x.to(DEVICE), slots, torch.tensor([5, 5]).to(DEVICE), None)
+    )
     assert_equal(found, REFERENCES["linear"](x, small.matrix(0)), 1e-5)
 
 
@@ -101,24 +193,26 @@ def test_real_rows_decode_exactly(reference, dtype):
     matrix = PackedMatrix(MXFP4, real["weight_packed"], real["weight_scale"]).to(DEVICE)
     wanted = real["expected"].to(DEVICE, dtype)
     columns = torch.arange(0, wanted.shape[1], 61)
-    assert torch.equal(kernels.linear(torch.eye(wanted.shape[1])[columns].to(DEVICE, dtype), matrix), wanted.T[columns])
-    assert torch.equal(kernels.transposed_linear(torch.eye(64).to(DEVICE, dtype), matrix), wanted)
+    for found in run("linear", torch.eye(wanted.shape[1])[columns].to(dtype), matrix):
+        assert torch.equal(found, wanted.T[columns])
+    for found in run("transposed_linear", torch.eye(64).to(dtype), matrix):
+        assert torch.equal(found, wanted)
 
 
 def test_every_code_under_every_scale():
     scales, codes = torch.tensor([*range(253), 255], dtype=torch.uint8)[:, None], torch.arange(16, dtype=torch.uint8)
     matrix = PackedMatrix(MXFP4, (codes + 16 * codes.flip(0)).repeat(len(scales), 1), scales)
-    found = kernels.linear(torch.eye(32, device=DEVICE), matrix.to(DEVICE)).T.cpu()
+    found = run("linear", torch.eye(32), matrix)[0].T.cpu()
     assert torch.equal(found[:-1], matrix.decode()[:-1]) and not found[-1].isfinite().any()
 
 
 @each_dtype
-@each_format
+@each_form
 @pytest.mark.mostly_slow
-def test_folding_a_packed_projection(dtype, format):
-    weight = PackedMatrix.quantize(torch.randn(3 * (24 + 19), 64), format)
+def test_products_by_head(dtype, format):
+    weight = random_matrix(format, 3 * (24 + 19), 64, dtype)
     check("absorb_query", torch.randn(2, 3, 3, 24 + 5).to(dtype), weight, 24)
-    check("expand_values", torch.randn(2, 3, 3, 64).to(dtype), weight, 24)
+    check("expand_values", torch.randn(2, 9, 3, 64).to(dtype), weight, 24)
 
 
 @each_dtype
@@ -127,8 +221,11 @@ def test_rows(dtype, width):
     a, b, c = (torch.randn(3, 2, 5, width) * torch.logspace(-3, 2, 5)[:, None]).to(dtype)
     check("rms_norm", a, torch.randn(width), 1e-5)
     check("rms_norm", a[:, 1:], 0.3, 1e-6)
-    for candidates in [a], [a, b, c]:
-        check("mix_residuals", candidates, torch.randn(width), torch.randn(1, width) / width**0.5, 1e-5)
+    check("rms_norm_as", a[0, 3:], torch.randn(width), 1e-5, torch.float32)
+    scorer = torch.randn(width), torch.randn(1, width) / width**0.5, 1e-5
+    check("mix_residuals", [a, b, c], *scorer)
+    for candidates, update in ([a[0, 3:]], None), ([a[0, 3:], b[0, 3:]], c[0, 3:]):
+        check("read_residuals", candidates, update, *scorer, torch.randn(width), 1e-3)
     for limits in (4.0, 25.0), (1.0, None), (None, None):
         check("gated_activation", a, b, *limits)
         check("gated_activation", a[:, 0], b[:, 0], *limits)
@@ -166,12 +263,38 @@ def test_attention_over_latents(dtype, heads, rank, rest, last):
         check("attend_to_latents", query, latent, shared_key, caches, mask, 0.1, None)
 
 
-@pytest.mark.skipif(DEVICE.type == "cuda", reason="the other tests compile for the card")
-@pytest.mark.parametrize("target", [80, 90, 100])
 @pytest.mark.slow
-def test_every_kernel_compiles_at_the_real_sizes(target):
+def test_each_tiling_is_timed_once_for_a_model_of_gpu(monkeypatch, tmp_path):
+    """`tune` keeps nothing in memory, so what it knows the second time is from the disk."""
+    timed = []
+
+    def benchmark(call, quantiles):
+        call()
+        return [1 / timed[-1].NUM_SPLITS]
+
+    driver = SimpleNamespace(get_benchmarker=lambda: benchmark, get_current_target=lambda: GPUTarget("cuda", 90, 32))
+    monkeypatch.setattr("triton.runtime.autotuner.driver", SimpleNamespace(active=driver))
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("TRITON_INTERPRET", "0")
+    router = Problem(DEVICE, torch.bfloat16, 0, 896, 7168, 16, *[False] * 5)
+
+    @triton.jit
+    def kernel():
+        pass
+
+    for name, times in ("H100", 1), ("H100", 1), ("H200", 2):
+        monkeypatch.setattr(torch.cuda, "get_device_name", lambda _, name=name: name)
+        assert triton_tuning.tune(kernel, router, timed.append).NUM_SPLITS > 1
+        assert timed.pop().NUM_SPLITS > 1  # The autotuner ends by running its choice.
+        assert timed == candidates_for(router) * times
+
+
+@pytest.mark.skipif(DEVICE.type == "cuda", reason="the other tests compile for the card")
+@pytest.mark.parametrize(("target", "formats"), [(80, ["int8"]), (90, ["int8", "int4-g64"]), (100, [])])
+@pytest.mark.slow
+def test_every_kernel_compiles_at_the_real_sizes(target, formats):
     settings = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
-    command = [sys.executable, ROOT / "tests" / "kernels" / "compile_triton.py", str(target)]
+    command = [sys.executable, ROOT / "tests" / "kernels" / "compile_triton.py", str(target), *formats]
     done = subprocess.run(command, env=settings, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-4000:]
     rows = [line.split() for line in done.stdout.splitlines()]
