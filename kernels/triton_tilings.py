@@ -78,7 +78,8 @@ def small_tilings(problem: Problem) -> list[Tiling]:
 
 def large_tilings(problem: Problem) -> list[Tiling]:
     """With many tokens, the aim is to use each decoded weight for as many of them as there are."""
-    shared_memory = torch.cuda.get_device_properties(problem.device).shared_memory_per_block_optin
+    properties = torch.cuda.get_device_properties(problem.device)
+    shared_memory = properties.shared_memory_per_block_optin  # type: ignore[attr-defined]
     num_stages = 3 if shared_memory >= LARGE_SHARED_MEMORY else 2
     if problem.is_transposed:
         default = Tiling(BLOCK_TOKENS=128, BLOCK_ROWS=64, BLOCK_COLUMNS=128, num_warps=8, num_stages=num_stages)

@@ -8,6 +8,8 @@ import torch
 from gpu_helpers import GPU, IS_SIMULATED, on_gpu
 from helpers import assert_equal, greedy, logits, random_ids, warm_cache
 
+from kimi_k3.kernels import triton_tuning
+from kimi_k3.kernels.triton_tilings import candidates_for
 from kimi_k3.ops import triton_backend
 
 has_stand_ins = IS_SIMULATED and os.environ["TRITON_INTERPRET"] != "1"
@@ -19,6 +21,15 @@ def no_self_test(monkeypatch):
     """The interpreter would take a minute over it, and tests/kernels checks each kernel."""
     if IS_SIMULATED:
         monkeypatch.setattr(triton_backend, "find_fault", lambda *_: None)
+
+
+@pytest.fixture(autouse=True)
+def large_tiles(monkeypatch):
+    """The interpreter's time goes with the number of programs, so it takes the default tilings of bf16."""
+    if IS_SIMULATED:
+        monkeypatch.setattr(
+            triton_tuning, "candidates_for", lambda x: candidates_for(x._replace(dtype=torch.bfloat16))[:1]
+        )
 
 
 def test_a_short_reply(small, on_cpu):

@@ -44,12 +44,17 @@ def seeded(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def tilings(request, monkeypatch):
-    """The interpreter has no device to ask. It is slow, so only the tests of tilings give it more than the default."""
+    """The interpreter has no device to ask. It is slow, so but for the tests of tilings it takes bf16's default one.
+
+    That tiling is then checked exactly, in float32.
+    """
     if DEVICE.type == "cpu":
         properties = SimpleNamespace(shared_memory_per_block_optin=227 << 10)
         monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: properties)
         if "each_tiling" not in request.node.name:
-            monkeypatch.setattr(triton_tuning, "candidates_for", lambda problem: candidates_for(problem)[:1])
+            monkeypatch.setattr(
+                triton_tuning, "candidates_for", lambda x: candidates_for(x._replace(dtype=torch.bfloat16))[:1]
+            )
 
 
 def spoiled(x):
@@ -109,6 +114,14 @@ def test_dense_products_in_each_tiling(format):
         weight = random_matrix(format, 5, columns, None)
         assert check("linear", torch.randn(tokens, columns).bfloat16(), weight) == num_tilings
     assert check("transposed_linear", torch.randn(70, 5).bfloat16(), weight) == 2
+
+
+@pytest.mark.slow
+def test_float32_in_each_tiling():
+    weight = random_matrix(MXFP4, 35, 96, None)
+    for tokens in 2, 33:
+        check("linear", torch.randn(tokens, 96), weight)
+        check("transposed_linear", torch.randn(tokens, 35), weight)
 
 
 @pytest.mark.parametrize("counts", [[1, 2], [70, 1]], ids=str)
