@@ -3,10 +3,12 @@
 from typing import Any, NamedTuple
 
 from .fields import Fields
-from .turns import REASONING_KEYS, Turn, check_results, read_tools, read_turns, text_of
+from .turns import REASONING_KEYS, WEIGHT_KEYS, Turn, check_results, read_tools, read_turns, text_of
 
 SHAREGPT_KEYS = ("conversations", "conversation")
 ANSWER_KEYS = ("output", "response")
+# Beside a lone instruction or prompt, these may hold the text to work on, or say what to do with it.
+PROMPT_KEYS = ("source", "task")
 EXPECTED_FORMS = (
     'expected "messages" or "conversations", "instruction" with "output", or "prompt" with "completion", '
     'as in {"messages": [{"role": "user", "content": "..."}, ...]}'
@@ -32,6 +34,7 @@ class Chat(NamedTuple):
 def read_chat(record: Fields, think_tags: bool) -> Chat:
     """Return a record's chat, or raise a ValueError if some of the record would be lost or misread."""
     is_sharegpt = "messages" not in record and any(key in record for key in SHAREGPT_KEYS)
+    is_whole_chat = is_sharegpt or "messages" in record
     turns = read_form(record, think_tags)
     add_system_turn(record, turns)
     options = read_options(record, is_sharegpt)
@@ -43,9 +46,10 @@ def read_chat(record: Fields, think_tags: bool) -> Chat:
     if not options.get("thinking", True) and any(message.get("reasoning_content") for message in messages):
         raise ValueError("the chat has reasoning, which would be left out because thinking is false")
     drop_rendering(record, turns)
-    if record.remaining.get("weight") == 1:
-        record.take("weight")
-    record.check_rest(kept=messages)
+    for key in WEIGHT_KEYS:
+        if record.remaining.get(key) == 1:
+            record.take(key)
+    record.check_rest(kept=messages, prompt_keys=() if is_whole_chat else PROMPT_KEYS)
     return Chat(turns, options)
 
 

@@ -15,11 +15,17 @@ METADATA_WORDS = frozenset(
     | {"lang", "language", "license", "author", "model", "generator", "date", "time", "timestamp", "created", "version"}
     | {"difficulty", "quality", "score", "rating", "count", "length", "tokens", "meta", "metadata", "info", "comment"}
 )
-# A key with one of these words says what to train on, or brings something other than text.
+# A key with one of these words says what to train on.
 CONTROL_WORDS = frozenset(
     {"weight", "loss", "mask", "masked", "train", "training", "trainable", "label", "kto", "rejected"}
-    | {"image", "img", "video", "audio"}
 )
+# These only say where in a training set the record stands.
+TRAINING_SET_KEYS = frozenset({"train_id", "training_id", "train_split", "training_split"})
+# A key with one of these words takes something out of the training, unless it is false.
+EXCLUSION_WORDS = frozenset({"ignore", "ignored", "skip", "skipped", "exclude", "excluded"})
+# A key with one of these words brings something other than text, unless it counts such things and finds none.
+MEDIA_WORDS = frozenset({"image", "img", "video", "audio"})
+COUNT_WORDS = frozenset({"num", "n", "count", "has"})
 # A key with one of these words holds part of a chat, even if that is only a number or a single word.
 CONTENT_WORDS = frozenset(
     {"system", "instruction", "prompt", "question", "query", "input", "context", "document", "history", "message"}
@@ -29,6 +35,8 @@ CONTENT_WORDS = frozenset(
 )
 KEY_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+")
 IDENTIFIER = re.compile(r"[\w.:/@+-]{0,80}", re.ASCII)
+MAX_LABEL_WORDS = 3
+SENTENCE_ENDS = tuple(".?!:\u3002\uff1f\uff01\uff1a")  # The last four are their Chinese and Japanese forms.
 
 
 class Fields:
@@ -68,11 +76,15 @@ class Fields:
             raise ValueError(f"{keys[0]!r} must be a list, not {value!r:.60}")
         return value
 
-    def check_rest(self, kept: object = None) -> None:
-        """Raise if a field that was not taken may matter. One that only repeats some text of `kept` does not."""
+    def check_rest(self, kept: object = None, prompt_keys: Collection[str] = ()) -> None:
+        """Raise if a field that was not taken may matter. One that only repeats some text of `kept` does not.
+
+        `prompt_keys` have the names of metadata, but are part of the prompt if they hold a sentence.
+        """
         kept_texts = {leaf.strip() for leaf in leaves(kept) if isinstance(leaf, str)} if self.remaining else set()
         for key, value in self.remaining.items():
-            if not is_harmless(key, value, kept_texts):
+            is_prompt = key in prompt_keys and is_sentence(value) and value.strip() not in kept_texts
+            if is_prompt or not is_harmless(key, value, kept_texts):
                 raise ValueError(
                     f"the key {key!r} would be left out, and it may matter: {value!r:.60}. "
                     f"Move it into the chat, or name it in ignore_keys"
@@ -81,6 +93,11 @@ class Fields:
 
 def is_empty(value: object) -> bool:
     return value in (None, "", [], {})
+
+
+def is_sentence(value: object) -> bool:
+    """Tell running text from a label, such as "Stack Exchange"."""
+    return isinstance(value, str) and (len(value.split()) > MAX_LABEL_WORDS or value.rstrip().endswith(SENTENCE_ENDS))
 
 
 def leaves(value: object) -> Iterator[object]:
@@ -96,10 +113,14 @@ def is_harmless(key: str, value: object, kept_texts: Collection[str]) -> bool:
     values = list(leaves(value))
     words = [word.lower() for word in KEY_WORD.findall(key)]
     singulars = {word.removesuffix("s") for word in words}.union(words)
-    if not values:
+    if not values or key in TRAINING_SET_KEYS:
         return True
     if singulars & CONTROL_WORDS:
         return False
+    if singulars & EXCLUSION_WORDS:
+        return not any(values)
+    if singulars & MEDIA_WORDS:
+        return bool(singulars & COUNT_WORDS) and not any(values)
     if words and words[-1] in METADATA_WORDS:
         return True
     if all(isinstance(item, str) and item.strip() in kept_texts for item in values):

@@ -15,7 +15,9 @@ ROLES = {
 }
 CALL_ROLES = ("function_call", "tool_call")  # The content of such a message is the JSON of its calls.
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
-WEIGHT_KEYS = ("weight", "loss", "train", "training")
+WEIGHT_KEYS = ("weight", "loss", "train", "training", "trainable", "is_train")
+TOOL_NAME_KEYS = ("tool", "tool_name", "toolName", "function_name")
+CALL_ID_KEYS = ("tool_call_id", "call_id", "tool_use_id", "toolCallId")
 TEXT_PARTS = ("text", "input_text", "output_text")
 REASONING_PARTS = ("thinking", "reasoning")
 THINK_START = "<think>"
@@ -50,6 +52,9 @@ def add_turn(turns: list[Turn], fields: Fields, think_tags: bool, is_prompt: boo
         raise ValueError(f'the role is {speaker!r}, but "messages" need one of {", ".join(ROLES)}')
     role = ROLES[speaker.lower()]
     is_trained = read_weight(fields, can_be_trained=role == "assistant" and not is_prompt)
+    channel = fields.take_text("channel")
+    if channel and channel != "final":
+        raise ValueError(f'its "channel" is {channel!r}, not "final". Put reasoning under "reasoning_content"')
     content, reasoning = read_content(fields)
     message: Message = {"role": role, "content": content, "name": fields.take_text("name")}
 
@@ -61,8 +66,8 @@ def add_turn(turns: list[Turn], fields: Fields, think_tags: bool, is_prompt: boo
     elif reasoning:
         raise ValueError(f"only the assistant has reasoning, and this is a {role} message")
     elif role == "tool":
-        message["name"] = fields.take_text("tool") or message["name"]
-        message["tool_call_id"] = fields.take("tool_call_id") if "tool_call_id" in fields else fields.take("id")
+        message["name"] = fields.take_text(*TOOL_NAME_KEYS) or message["name"]
+        message["tool_call_id"] = read_call_id(fields)
     elif role == "system":
         message["tools"] = read_tools(fields, "tools")
     if content is None and not (reasoning or message.get("tools") or message.get("tool_calls")):
@@ -194,10 +199,16 @@ def read_call(call: Fields) -> Message:
     arguments = function.take("arguments", "parameters")
     if isinstance(arguments, str):
         check_arguments(arguments)
-    result = {"id": call.take("id"), "function": {"name": name, "arguments": arguments}}
+    result = {"id": read_call_id(call), "function": {"name": name, "arguments": arguments}}
     function.check_rest()
     call.check_rest(kept=result)
     return result
+
+
+def read_call_id(fields: Fields) -> object:
+    """Return the id that ties a result to its call. Beside a more exact key, `id` only names the object itself."""
+    call_id = fields.take(*CALL_ID_KEYS)
+    return fields.take("id") if call_id is None else call_id
 
 
 def check_arguments(text: str) -> None:

@@ -102,6 +102,9 @@ SAME_CHATS = [
             ALPACA | {"text": "### Instruction:\nIs it\n\n### Input:\ncaf\xe9 \u2028 time?\n\n### Response:\nNot yet."},
             {"instruction": ASK["content"], "input": "", "response": "Not yet.", "history": []},
             COMPLETION,
+            COMPLETION | {"source": "Stack Exchange", "task": "qa"},
+            PLAIN | {"num_images": 0, "train_id": 3, "is_train": True, "channel": "general"},
+            replying("Not yet.", channel="final", skip=False),
             {"prompt": [ASK], "completion": [REPLY]},
             {"prompt": [ASK], "completion": "Not yet."},
         ],
@@ -159,6 +162,10 @@ SAME_CHATS = [
         expected([ASK, TWO_CALLS, RESULT, said("tool", "West")]),
         [
             {"messages": [ASK, TWO_CALLS, said("tool", "West", tool_call_id="b"), RESULT | {"tool_call_id": "a"}]},
+            *(
+                {"messages": [ASK, TWO_CALLS, said("tool", "West", **{key: "b"}), RESULT | {key: "a"}]}
+                for key in ("call_id", "tool_use_id")
+            ),
             {
                 "conversations": [
                     ASK,
@@ -167,6 +174,10 @@ SAME_CHATS = [
                 ]
             },
         ],
+    ),
+    (
+        expected([ASK, TWO_CALLS, said("tool", "West", name="wind"), RESULT | {"name": "tide"}]),
+        [{"messages": [ASK, TWO_CALLS, said("tool", "West", tool_name="wind"), RESULT | {"tool_name": "tide"}]}],
     ),
     (
         expected([{"role": "system", "tools": TOOLS}, SYSTEM, ASK, REPLY]),
@@ -250,6 +261,13 @@ REFUSED = [
     ({"conversations": SHAREGPT, "image": "a.png"}, "'image'"),
     ({"messages": [SYSTEM, ASK, REPLY], "system": "Be long."}, "different one"),
     (COMPLETION | {"label": False}, "'label'"),
+    (replying("a", channel="analysis"), "channel"),
+    (replying("a", ignore=True), "'ignore'"),
+    (replying("a", skip=1), "'skip'"),
+    (ALPACA | {"source": "The tide is high."}, "'source'"),
+    (COMPLETION | {"task": "Translate this into French"}, "'task'"),
+    (PLAIN | {"num_images": 1}, "num_images"),
+    (PLAIN | {"train_on_inputs": True}, "train_on_inputs"),
     (PLAIN | {"weight": 0}, "'weight'"),
     (PLAIN | {"rejected": "No"}, "'rejected'"),
     (PLAIN | {"final_answer": 42}, "final_answer"),
