@@ -11,9 +11,10 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedConfig
+from transformers.integrations.peft import maybe_load_adapters
 from transformers.utils import GENERATION_CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME
 
-from .chat.settings_files import find_settings, read_as_transformers, read_settings
+from .chat.settings_files import HUB_OPTIONS, find_settings, read_as_transformers, read_settings
 from .checkpoint.gpu_placement import finish_placement
 from .checkpoint.loading import open_checkpoint
 from .checkpoint.matching import update_packed_format
@@ -22,7 +23,7 @@ from .checkpoint.memory_request import MemoryRequest
 from .checkpoint.quirks import ALWAYS_FLOAT32, sanitize
 from .checkpoint.saving import save_adapter, save_checkpoint
 from .internals.peft import register_default_targets
-from .internals.transformers import LoadingHooks, has_own_adapter
+from .internals.transformers import LoadingHooks, clear_derived_flag, has_own_adapter
 from .network.experts import FloatExperts, PackedExperts
 from .network.initialization import initialize
 from .network.linear import PackedLinear, bind_ops
@@ -39,14 +40,23 @@ from .weights.packed_tensor import as_attributes
 CURRENT_REQUEST: ContextVar[MemoryRequest] = ContextVar("current_request")
 # transformers does not check the types of these generation settings, and would take the text "false" for true.
 NUMBERS_AND_SWITCHES = ("do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "eos_token_id")
+# Older versions of transformers wrote these defaults of theirs into every config.json, including the released one.
+BOILERPLATE = {"do_sample": False, "top_k": 50, "max_length": 20}
 
 
-def check_generation_config(name_or_path: str | os.PathLike[str], options: dict[str, Any]) -> None:
-    """Raise if a checkpoint has a generation config that cannot be read. transformers would go on without it."""
-    path = find_settings(name_or_path, GENERATION_CONFIG_NAME, options)
-    if path is None:
-        return
-    settings = read_as_transformers(path)
+def find_base_settings(
+    name_or_path: str | os.PathLike[str] | None, filename: str, options: dict[str, Any]
+) -> Path | None:
+    """Find a file of the checkpoint that `from_pretrained` loads. For an adapter, that is its base model."""
+    if name_or_path is None:
+        return None
+    hub_options = {key: options[key] for key in (*HUB_OPTIONS, "proxies") if key in options}
+    _, base, _ = maybe_load_adapters(name_or_path, hub_options, **(options.get("adapter_kwargs") or {}))
+    return find_settings(base, filename, options)
+
+
+def check_generation_config(settings: dict[str, Any], path: Path) -> None:
+    """Raise if the generation config that was read from this file cannot be used."""
     for name in NUMBERS_AND_SWITCHES:
         if isinstance(settings.get(name), str):
             raise ValueError(f"{path} has the text {settings[name]!r} for {name}, which takes no text")
@@ -54,6 +64,16 @@ def check_generation_config(name_or_path: str | os.PathLike[str], options: dict[
         GenerationConfig.from_dict(settings)
     except (AttributeError, TypeError, ValueError) as error:
         raise ValueError(f"{path} holds a setting that is not valid: {error}") from error
+
+
+def strip_boilerplate(config: GenerationConfig, has_own_file: bool) -> None:
+    """Unset the old defaults that a generation config took from config.json, since nobody chose them."""
+    was_derived = clear_derived_flag(config)
+    names = [name for name, value in BOILERPLATE.items() if getattr(config, name) == value]
+    # transformers leaves the mark on a config that was edited before saving, so in a file only the whole set is proof.
+    if was_derived and (not has_own_file or len(names) == len(BOILERPLATE)):
+        for name in names:
+            setattr(config, name, None)
 
 
 class KimiK3PreTrainedModel(LoadingHooks):
@@ -175,12 +195,12 @@ class KimiK3PreTrainedModel(LoadingHooks):
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: str | os.PathLike[str], *args: Any, **kwargs: Any) -> Any:
         """Run transformers' method, which here also takes `backend`: "auto", "cpu" for Numba, "triton" or "torch"."""
-        if pretrained_model_name_or_path is not None and kwargs.get("generation_config") is None:
-            check_generation_config(pretrained_model_name_or_path, kwargs)
-        processor_settings = None
-        if pretrained_model_name_or_path is not None:
-            processor_file = find_settings(pretrained_model_name_or_path, PROCESSOR_FILE, kwargs)
-            processor_settings = None if processor_file is None else read_settings(processor_file)
+        generation_file = find_base_settings(pretrained_model_name_or_path, GENERATION_CONFIG_NAME, kwargs)
+        uses_stored_config = kwargs.get("generation_config") is None
+        if generation_file is not None and uses_stored_config:  # transformers would go on without a broken file.
+            check_generation_config(read_as_transformers(generation_file), generation_file)
+        processor_file = find_base_settings(pretrained_model_name_or_path, PROCESSOR_FILE, kwargs)
+        processor_settings = None if processor_file is None else read_settings(processor_file)
         request = MemoryRequest.parse(kwargs.get("device_map"), kwargs.get("max_memory"))
         token = CURRENT_REQUEST.set(request)
         try:
@@ -189,6 +209,8 @@ class KimiK3PreTrainedModel(LoadingHooks):
             )
             model = result[0] if isinstance(result, tuple) else result  # `output_loading_info` makes it a pair.
             model.processor_settings = processor_settings
+            if model.can_generate() and uses_stored_config:
+                strip_boilerplate(model.generation_config, has_own_file=generation_file is not None)
             devices = CURRENT_REQUEST.get().devices
             model.base_model.runtime.set_devices(devices, request.gpu_limits)
             finish_placement(model, devices)

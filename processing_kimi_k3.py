@@ -15,9 +15,10 @@ from torch import Tensor
 from transformers import BatchFeature, ProcessorMixin
 
 from .chat.chat_format import IMAGE_PLACEHOLDER, image_parts
-from .chat.image_settings import DEFAULT_SETTINGS, FIXED_SETTINGS, IMAGE_KEYWORDS, MERGE_SIZE, settings_in
+from .chat.image_settings import DEFAULT_SETTINGS, FIXED_SETTINGS, FIXED_STEPS, IMAGE_KEYWORDS, MERGE_SIZE, settings_in
 from .chat.images import ImageProcessor, LazyImage
 from .chat.messages import Conversations, Message, as_batch
+from .chat.options import PADDING_OPTIONS
 from .chat.settings_files import HUB_OPTIONS, find_settings, read_settings
 from .internals.transformers import is_loaded_by_pipeline
 from .publisher import PROCESSING, PROCESSOR_FILE, staged_beside_model
@@ -27,15 +28,11 @@ MEDIA_PAD = "<|media_pad|>"
 IMAGE_PROMPT = "<|media_begin|>image {width}x{height}<|media_content|>" + MEDIA_PAD + "<|media_end|>"
 IMAGE_SOURCE_KEYS = ("image", "image_url", "url", "path", "base64")  # A content part holds its image under one of them.
 
-TOKENIZER_OPTIONS = ("padding_side", "truncation_side", "model_max_length", "split_special_tokens")
+TOKENIZER_OPTIONS = ("padding_side", "truncation_side", "model_max_length", "split_special_tokens", "chat_template")
 # These choose the code or configure a model. Programs often pass one set of keywords to a model and its processor.
 LOADER_OPTIONS = frozenset(
     {"trust_remote_code", "code_revision", "name_or_path", "use_fast", "backend", "config", "dtype", "torch_dtype"}
     | {"device_map", "max_memory", "attn_implementation", "quantization_config", "low_cpu_mem_usage", "use_safetensors"}
-)
-PADDING_OPTIONS = frozenset(
-    {"padding", "padding_side", "truncation", "max_length", "pad_to_multiple_of", "verbose"}
-    | {"return_attention_mask", "return_token_type_ids", "return_special_tokens_mask", "return_length"}
 )
 TEXT_OPTIONS = ("split_special_tokens", "allow_special_tokens")
 OPTION_GROUPS = ("processor_kwargs", "text_kwargs", "images_kwargs", "common_kwargs")  # Each holds more keywords.
@@ -68,15 +65,23 @@ class KimiK3Processor(ProcessorMixin):
 
     def __init__(self, tokenizer: TikTokenTokenizer, media_proc_cfg: Mapping[str, Any] | None = None) -> None:
         self.tokenizer = tokenizer
-        self.chat_template = tokenizer.chat_template
         self.image_processor = ImageProcessor(media_proc_cfg or {})
         self.image_token_id = tokenizer.convert_tokens_to_ids(MEDIA_PAD)
+
+    @property
+    def chat_template(self) -> str | dict[str, str] | None:
+        """The tokenizer's template, since it is the tokenizer that renders and saves one."""
+        return self.tokenizer.chat_template
+
+    @chat_template.setter
+    def chat_template(self, template: str | dict[str, str] | None) -> None:
+        self.tokenizer.chat_template = template
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: str | os.PathLike[str], **kwargs: Any) -> "KimiK3Processor":
         """Load a processor. Keywords such as `in_patch_limit` change an image setting."""
         hub_options = _pop_options(kwargs, [*HUB_OPTIONS, "proxies"])
-        settings = _read_image_settings(pretrained_model_name_or_path, hub_options)
+        settings = read_image_settings(pretrained_model_name_or_path, hub_options)
         settings |= _pop_options(kwargs, [*DEFAULT_SETTINGS, *FIXED_SETTINGS])
         tokenizer_options = _pop_options(kwargs, TOKENIZER_OPTIONS)
         if not is_loaded_by_pipeline(kwargs):
@@ -145,6 +150,7 @@ class KimiK3Processor(ProcessorMixin):
         kwargs["chat_template"] = chat_template
         kwargs = _flatten_options(kwargs | dict(processor_kwargs or {}))
         return_tensors = kwargs.pop("return_tensors", return_tensors)
+        device = kwargs.pop("device", None)
         if not tokenize:
             return self.tokenizer.apply_chat_template(conversation, tokenize=False, **kwargs)
 
@@ -160,7 +166,7 @@ class KimiK3Processor(ProcessorMixin):
         if next(separate_sources, None) is not None:
             raise ValueError("There are more images than parts of the type 'image' that hold none")
 
-        inputs = self._collate(prompts, batch_images, padding_options, return_tensors)
+        inputs = self._collate(prompts, batch_images, padding_options, return_tensors, device)
         return inputs if return_dict else inputs["input_ids"]
 
     def _encode_texts(
@@ -168,6 +174,7 @@ class KimiK3Processor(ProcessorMixin):
     ) -> BatchFeature:
         """Encode plain texts, with the next image's prompt in place of each `image_token`."""
         padding_options = _pop_padding_options(kwargs)
+        device = kwargs.pop("device", None)
         # Callers pass None or False for what they do not want, such as `videos`.
         _refuse_keywords([key for key, value in kwargs.items() if key not in TEXT_OPTIONS and value])
         text_options = _pop_options(kwargs, TEXT_OPTIONS)
@@ -191,7 +198,7 @@ class KimiK3Processor(ProcessorMixin):
                 token_ids += self.tokenizer.encode(next(remaining_images).prompt, split_special_tokens=False)
                 token_ids += self.tokenizer.encode(piece, **text_options)
             prompts.append({"input_ids": token_ids})
-        return self._collate(prompts, images, padding_options, return_tensors)
+        return self._collate(prompts, images, padding_options, return_tensors, device)
 
     def _process_image(self, source: object) -> ProcessedImage:
         picture = source if isinstance(source, LazyImage) else LazyImage(source)
@@ -205,6 +212,7 @@ class KimiK3Processor(ProcessorMixin):
         images: Sequence[ProcessedImage],
         padding_options: Mapping[str, Any],
         return_tensors: str | None,
+        device: str | torch.device | None,
     ) -> BatchFeature:
         """Repeat each image's pad token, pad and truncate the prompts to a batch, and add the images' patches."""
         image_lengths = [image.num_tokens for image in images]
@@ -226,7 +234,8 @@ class KimiK3Processor(ProcessorMixin):
         if images:
             inputs["pixel_values"] = torch.cat([image.patches.flatten(0, 1) for image in images])
             inputs["grid_thws"] = torch.tensor([[1, *image.patches.shape[:2]] for image in images])
-        return BatchFeature(inputs, tensor_type=return_tensors)
+        batch = BatchFeature(inputs, tensor_type=return_tensors)
+        return batch if device is None else batch.to(device)
 
     def _count_repeats(self, prompts: Sequence[EncodedPrompt], image_lengths: Sequence[int]) -> list[list[int]]:
         """Return how many positions each token of each prompt takes: its image's length for a pad token, or else 1."""
@@ -245,7 +254,7 @@ def _repeat_each(values: Sequence[int], counts: Sequence[int]) -> list[int]:
     return [value for value, count in zip(values, counts, strict=True) for _ in range(count)]
 
 
-def _read_image_settings(name_or_path: str | os.PathLike[str], hub_options: Mapping[str, Any]) -> dict[str, Any]:
+def read_image_settings(name_or_path: str | os.PathLike[str], hub_options: Mapping[str, Any]) -> dict[str, Any]:
     """Return the settings in a checkpoint's preprocessor_config.json. A text-only checkpoint may have no such file."""
     path = find_settings(name_or_path, PROCESSOR_FILE, hub_options)
     if path is None:
@@ -266,11 +275,13 @@ def _refuse_keywords(names: Collection[str]) -> None:
 
 
 def _flatten_options(kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a call's keywords together with those that it passes in groups, and refuse any that are about images."""
+    """Return a call's keywords together with those that it passes in groups, and refuse any that change an image."""
     options = dict(kwargs)
     for group in OPTION_GROUPS:
         options.update(options.pop(group, None) or {})
-    _refuse_keywords(options.keys() & IMAGE_KEYWORDS - {"return_tensors"})
+    image_options = _pop_options(options, IMAGE_KEYWORDS - {"return_tensors", "device"})
+    given = {key: value for key, value in image_options.items() if value is not None}
+    _refuse_keywords([key for key, value in given.items() if not (key in FIXED_STEPS and value is True)])
     return options
 
 

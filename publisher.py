@@ -35,6 +35,8 @@ CHECKSUM_PREFIX = "# Checksum: "
 RELATIVE_IMPORT = re.compile(r"^( *from \.+)(?=\w)", re.MULTILINE)
 
 PROCESSOR_FILE = "preprocessor_config.json"
+# A copy of a checkpoint's image settings has a checksum under this key, which tells it from settings that a user chose.
+COPY_CHECKSUM_KEY = "copy_checksum"
 PROCESSOR_MAP = {"AutoProcessor": "processing_kimi_k3.KimiK3Processor"}
 TOKENIZER_MAP = {"AutoTokenizer": ["tokenization_kimi.TikTokenTokenizer", None]}
 
@@ -217,11 +219,32 @@ def auto_map(model_type: str) -> dict[str, str]:
     }
 
 
-def write_processor(folder: Path, settings: Mapping[str, Any]) -> None:
+def write_processor(folder: Path, settings: Mapping[str, Any], is_copy: bool) -> None:
     """Write the processor's code and settings into a scratch folder.
 
-    The classes are named anew, because the release's own entries name files that ours replace.
+    The classes are named anew, because the release's own entries name files that ours replace. `is_copy` says that
+    the settings only came along with a model, so that the next model in the folder may replace them.
     """
     publish_beside_model(folder, PROCESSING)
     classes = {"processor_class": "KimiK3Processor", "auto_map": PROCESSOR_MAP}
-    (folder / PROCESSOR_FILE).write_text(json.dumps({**settings, **classes}, indent=2) + "\n")
+    config = {**settings, **classes}
+    if is_copy:
+        config[COPY_CHECKSUM_KEY] = settings_checksum(config)
+    (folder / PROCESSOR_FILE).write_text(json.dumps(config, indent=2) + "\n")
+
+
+def settings_checksum(config: Mapping[str, Any]) -> str:
+    settings = {key: value for key, value in config.items() if key != COPY_CHECKSUM_KEY}
+    return checksum(PROCESSOR_FILE, json.dumps(settings, sort_keys=True).encode())
+
+
+def has_chosen_image_settings(folder: Path) -> bool:
+    """Tell whether a folder has image settings other than an unedited copy that came along with a model."""
+    path = folder / PROCESSOR_FILE
+    if not path.exists():
+        return False
+    try:
+        config = json.loads(path.read_bytes())
+    except ValueError:  # Only an edit leaves a file like this.
+        return True
+    return not isinstance(config, dict) or config.get(COPY_CHECKSUM_KEY) != settings_checksum(config)

@@ -13,10 +13,10 @@ from transformers.utils import to_py_obj
 from .chat.chat_format import END_OF_MESSAGE, Segment, image_parts, render_prompt
 from .chat.decoded_text import TextWithIds
 from .chat.messages import Conversations, Message, as_batch, is_batch
-from .chat.options import Tool, read_chat_options, tool_schemas
+from .chat.options import PADDING_OPTIONS, Tool, read_chat_options, tool_schemas
 from .chat.reply_parser import PlainReplyParser, ReplyParser
 from .chat.splitting import SPLIT_PATTERN, compile_token_pattern, split_long_text
-from .chat.templates import K3_MARKERS, STUB_TEMPLATE, TEMPLATE_FILE, JinjaFormat, is_k3_format, writes_k3_markers
+from .chat.templates import K3_MARKERS, STUB_TEMPLATE, TEMPLATE_FILE, JinjaFormat, adopt_templates, writes_k3_markers
 from .chat.tokenizer_files import TOKENIZER_CONFIG_FILE, find_other_templates, read_tokenizer_files
 from .chat.vocabulary import (
     NUM_CONTROL_TOKENS,
@@ -78,13 +78,16 @@ class TikTokenTokenizer(PreTrainedTokenizer):
         kwargs["response_template"] = {}
         super().__init__(added_tokens_decoder=added_tokens, **(_DEFAULT_SPECIAL_TOKENS | kwargs))
         self._index_added_tokens()
-        self.chat_template = self._adopt_templates(self.chat_template)
+        if not self.chat_template and self._has_k3_markers():
+            self.chat_template = STUB_TEMPLATE
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: str | os.PathLike[str], *args: Any, **kwargs: Any) -> Self:
         """Run transformers' method, once each of the checkpoint's settings files is known to be readable."""
         keywords = read_tokenizer_files(pretrained_model_name_or_path, kwargs)
         tokenizer = super().from_pretrained(pretrained_model_name_or_path, *args, **(keywords | kwargs))
+        # The caller's own template is used as it is, even if it looks like the built-in format.
+        tokenizer.chat_template = kwargs.get("chat_template") or adopt_templates(tokenizer.chat_template)
         # The constructor cannot tell the caller's tokens from a checkpoint's, which may have no embedding.
         new_tokens = kwargs.get("extra_special_tokens") or kwargs.get("additional_special_tokens")
         if isinstance(new_tokens, list | tuple):
@@ -293,18 +296,6 @@ class TikTokenTokenizer(PreTrainedTokenizer):
     def _has_k3_markers(self) -> bool:
         return all(marker in self._added_tokens_encoder for marker in K3_MARKERS)
 
-    def _adopt_templates(self, loaded: str | dict[str, str] | None) -> str | dict[str, str] | None:
-        """Return what `chat_template` holds: the checkpoint's own templates, or the stub for the built-in format."""
-        if isinstance(loaded, dict):  # transformers leaves a file's byte order mark in its template.
-            loaded = {name: template.removeprefix("\ufeff") for name, template in loaded.items()}
-            templates = list(loaded.values())
-        else:
-            loaded = loaded.removeprefix("\ufeff") if loaded else None
-            templates = [loaded] if loaded else []
-        if self._has_k3_markers() and all(map(is_k3_format, templates)):
-            return STUB_TEMPLATE
-        return loaded
-
     def _find_jinja_format(
         self, chat_template: str | None = None, tools: Sequence[Tool] | None = None
     ) -> JinjaFormat | None:
@@ -312,7 +303,7 @@ class TikTokenTokenizer(PreTrainedTokenizer):
         if not (chat_template or self.chat_template):
             return None
         template = self.get_chat_template(chat_template, tools or None)
-        if is_k3_format(template):
+        if template == STUB_TEMPLATE:
             return None
         return JinjaFormat(template, self._added_tokens_encoder, self.special_tokens_map)
 
@@ -354,6 +345,9 @@ class TikTokenTokenizer(PreTrainedTokenizer):
         if is_batched and kwargs.get("image_prompts") is not None:
             raise ValueError("image_prompts belong to one conversation, and cannot be passed with a batch")
         kwargs.pop("add_special_tokens", None)  # This tokenizer has none to add.
+        padding_options = {"padding": padding, "truncation": truncation, "max_length": max_length}
+        padding_options |= {key: kwargs.pop(key) for key in PADDING_OPTIONS if key in kwargs}
+        padding_options |= tokenizer_kwargs or {}
         kwargs |= {"add_generation_prompt": add_generation_prompt, "continue_final_message": continue_final_message}
         kwargs |= {"tools": tool_schemas(tools), "documents": documents or None}
 
@@ -373,8 +367,6 @@ class TikTokenTokenizer(PreTrainedTokenizer):
         if kwargs.get("image_prompts") is None and any(_holds_images(messages) for messages in conversations):
             raise ValueError("The tokenizer cannot show images. Use the processor, or the image-text-to-text pipeline")
 
-        padding_options = {"padding": padding, "truncation": truncation, "max_length": max_length}
-        padding_options.update(tokenizer_kwargs or {})
         columns = self._encode_prompts(prompts, padding_options, return_assistant_tokens_mask)
         if not is_batched and return_tensors is None:
             columns = {name: rows[0] for name, rows in columns.items()}

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from transformers.processing_utils import ImagesKwargs
 
+from ..publisher import COPY_CHECKSUM_KEY
+
 # A square of patches with this side becomes one token. The config's file has the same number, but is not imported,
 # because saving a processor would then replace that file beside a model of another version.
 MERGE_SIZE = 2
@@ -34,13 +36,16 @@ IDLE_SETTINGS = frozenset(
     {"in_patch_limit_each_frame", "in_patch_limit_video", "max_num_frames_each_video", "num_frames_per_chunk"}
     | {"sample_fps", "temporal_merge_kernel_size", "timestamp_mode", "config_type"}
 )
-CLASS_KEYS = ("auto_map", "processor_class", "image_processor_type")
+# These describe the file, and are no settings.
+FILE_KEYS = ("auto_map", "processor_class", "image_processor_type", COPY_CHECKSUM_KEY)
 
 # Other models' processors take these in a call, or in a content part.
 IMAGE_KEYWORDS = frozenset(
     {*DEFAULT_SETTINGS, *FIXED_SETTINGS, *ImagesKwargs.__annotations__}
     | {"min_pixels", "max_pixels", "resized_height", "resized_width"}
 )
+# These steps are always taken, so a call may ask for them.
+FIXED_STEPS = ("do_convert_rgb", "do_rescale", "do_normalize")
 
 # The release's code fills the gaps in a `transparent_bg_config` from these, which differ from its file's values.
 BACKGROUND_DEFAULTS: dict[str, Any] = {
@@ -93,7 +98,7 @@ def settings_in(config: Mapping[str, Any]) -> dict[str, Any]:
     nested = config.get("media_proc_cfg", {})
     if not isinstance(nested, dict):
         raise ValueError(f"media_proc_cfg is {nested!r}, and must be an object")
-    settings = {key: value for key, value in config.items() if key not in (*CLASS_KEYS, "media_proc_cfg")}
+    settings = {key: value for key, value in config.items() if key not in (*FILE_KEYS, "media_proc_cfg")}
     for key in settings.keys() & nested.keys():
         if settings[key] != nested[key]:
             raise ValueError(f"{key} is {settings[key]!r}, but media_proc_cfg.{key} is {nested[key]!r}")

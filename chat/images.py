@@ -161,8 +161,7 @@ def _find_white_level(mode: str, values: np.ndarray) -> int:
 def _to_rgb(image: "Image.Image", background_config: Mapping[str, Any] | None) -> "Image.Image":
     """Convert an image to RGB, with a background behind whatever is transparent."""
     # The release takes an RGB image as it is, even if that names one of its colours as transparent.
-    has_transparency = image.mode in ("RGBA", "LA") or (image.mode != "RGB" and "transparency" in image.info)
-    if not has_transparency:
+    if image.mode == "RGB" or not image.has_transparency_data:
         return image.convert("RGB")
     image = image.convert("RGBA")
     if background_config is None:
@@ -206,7 +205,7 @@ class ImageProcessor:
         # The attributes may have been changed since the settings were read.
         settings = self.settings | {key: getattr(self, key) for key in DEFAULT_SETTINGS}
         with staged_beside_model(Path(save_directory), PROCESSING) as scratch:
-            write_processor(scratch, {"media_proc_cfg": settings})
+            write_processor(scratch, {"media_proc_cfg": settings}, is_copy=False)
 
     @property
     def token_side(self) -> int:

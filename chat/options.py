@@ -13,6 +13,11 @@ TOOL_CHOICES = ("auto", "required", "none")
 RESPONSE_TYPES = ("text", "json_object", "json_schema")
 # Other libraries know two of the options by these names.
 ALIASES = {"enable_thinking": "thinking", "reasoning_effort": "thinking_effort"}
+# These keywords of a call go to the tokenizer, when it pads and truncates the finished prompts.
+PADDING_OPTIONS = frozenset(
+    {"padding", "padding_side", "truncation", "max_length", "pad_to_multiple_of", "verbose"}
+    | {"return_attention_mask", "return_token_type_ids", "return_special_tokens_mask", "return_length"}
+)
 
 
 @dataclass(frozen=True)

@@ -29,10 +29,18 @@ STUB_TEMPLATE = "{% generation %}{% endgeneration %}{{ raise_exception('Use the 
 
 _MARKER = re.compile(r"<\|\w+\|>")  # Text of this shape in a template is meant to be a control token.
 _JINJA_CODE = re.compile(r"\{\{.*?\}\}|\{%.*?%\}", re.DOTALL)
-_K3_INSTRUCTION = re.compile(r'<\|open\|>message role="system" type=.*?<\|end_of_msg\|>', re.DOTALL)
 _FIRST_PRIVATE_CHARACTER = 0xE000
 _PROBE_QUESTION = {"role": "user", "content": "A question"}
 _PROBE_ANSWER = {"role": "assistant", "content": "An answer"}
+_PROBE_SYSTEM = {"role": "system", "content": "A rule"}
+_PROBE_TOOL = {"function": {"name": "f"}, "type": "function"}
+# A copy of K3's format must give the built-in prompt for each of these chats, with these options.
+_PROBES: list[tuple[list[Message], dict[str, Any]]] = [
+    ([_PROBE_QUESTION], {}),
+    ([_PROBE_QUESTION], {"thinking": False}),
+    ([_PROBE_QUESTION], {"tools": [_PROBE_TOOL]}),
+    ([_PROBE_SYSTEM, _PROBE_QUESTION, _PROBE_ANSWER | {"reasoning_content": "A thought"}, _PROBE_QUESTION], {}),
+]
 
 
 def read_template(path: Path) -> str:
@@ -58,24 +66,30 @@ def writes_k3_markers(template: str) -> bool:
 
 @functools.lru_cache(maxsize=16)
 def is_k3_format(template: str) -> bool:
-    """Tell whether a template only stands for the built-in format, as a third party's copy of it does.
-
-    A copy gives the built-in prompt for a simple chat, whatever defaults it has for thinking and for its effort.
-    """
+    """Tell whether a stored template only stands for the built-in format, as a third party's copy of it does."""
     if template == STUB_TEMPLATE:
         return True
-    if not writes_k3_markers(template):
-        return False
-    try:
-        text = _render(template, [_PROBE_QUESTION], {"add_generation_prompt": True})
-    except ValueError:  # It was written for another program's dialect of Jinja.
-        return True
-    for thinking in (True, False):
-        options = ChatOptions(add_generation_prompt=True, thinking=thinking, thinking_effort=None)
-        built_in = "".join(segment.text for segment in render_prompt([_PROBE_QUESTION], options))
-        if _K3_INSTRUCTION.sub("", text).strip() == built_in:
-            return True
-    return False
+    for messages, options in _PROBES:
+        segments = render_prompt(messages, ChatOptions(add_generation_prompt=True, **options))
+        aliases = {alias: options[name] for alias, name in ALIASES.items() if name in options}
+        try:
+            text = _render(template, messages, {"add_generation_prompt": True, **options, **aliases})
+        except ValueError:  # The built-in format takes this chat, so a template that refuses it is another.
+            return False
+        if text != "".join(segment.text for segment in segments):
+            return False
+    return True
+
+
+def adopt_templates(stored: str | dict[str, str] | None) -> str | dict[str, str] | None:
+    """Return a checkpoint's own templates, or the stub if they are only copies of the built-in format."""
+    if not stored:
+        return None
+    if isinstance(stored, str):
+        template = stored.removeprefix("\ufeff")  # transformers leaves a file's byte order mark in its template.
+        return STUB_TEMPLATE if is_k3_format(template) else template
+    templates = {name: template.removeprefix("\ufeff") for name, template in stored.items()}
+    return STUB_TEMPLATE if all(map(is_k3_format, templates.values())) else templates
 
 
 class JinjaFormat:

@@ -18,9 +18,17 @@ from transformers import PreTrainedModel
 from transformers.utils import ADAPTER_CONFIG_NAME, logging
 
 from ..files.staging import staged
+from ..internals.transformers import clear_derived_flag
 from ..network.moe import LatentMoE
 from ..offload.disk_tensor import DiskTensor
-from ..publisher import PROCESSOR_FILE, auto_map, upload_folder_for, without_transformers_copy, write_processor
+from ..publisher import (
+    PROCESSOR_FILE,
+    auto_map,
+    has_chosen_image_settings,
+    upload_folder_for,
+    without_transformers_copy,
+    write_processor,
+)
 from ..training.parallel import gather_on_first_rank, is_sharded
 from ..weights.headers import DTYPE_NAMES, CheckpointError, StoredTensor, read_index
 from ..weights.packed_tensor import PackedTensor
@@ -112,7 +120,10 @@ def write_checkpoint(
     """Write the weights, the configs and the code. They replace an older checkpoint, and all its shards, at once."""
     tensors = tensors_to_store(model, state_dict)
     check_loadable(model, tensors)
-    old_files = functools.partial(weight_files, folder, variant)
+
+    def old_files() -> set[str]:
+        names = weight_files(folder, variant)
+        return names if has_chosen_image_settings(folder) else {*names, PROCESSOR_FILE}
 
     def check_folder() -> None:
         old_files()  # With this, a damaged index is reported before the work and not after it.
@@ -121,9 +132,8 @@ def write_checkpoint(
 
     with staged_with_code(folder, obsolete=old_files, check=check_folder) as scratch:
         write_configs(model, scratch)
-        # A processor that was saved here already may have settings that its user has changed.
-        if model.processor_settings is not None and not (folder / PROCESSOR_FILE).exists():
-            write_processor(scratch, model.processor_settings)
+        if model.processor_settings is not None and not has_chosen_image_settings(folder):
+            write_processor(scratch, model.processor_settings, is_copy=True)
         write_shards(scratch, tensors, max_shard_size, variant)
 
 
@@ -173,6 +183,7 @@ def write_configs(model: PreTrainedModel, folder: Path) -> None:
     config.auto_map = auto_map(config.model_type)
     config.to_json_file(folder / "config.json")
     if model.can_generate():
+        clear_derived_flag(model.generation_config)  # Whatever the config holds by now is meant.
         model.generation_config.save_pretrained(folder)
 
 

@@ -78,7 +78,8 @@ class Assistant:
     def load_model(self) -> None:
         args = self.args
         self.model = load_model_from_args(self.folder, args)
-        defaults = GenerationSettings.from_checkpoint(self.model.generation_config, self.tokenizer.reply_end_ids)
+        end_ids = self.tokenizer.reply_end_ids
+        defaults = GenerationSettings.from_checkpoint(self.model.generation_config, end_ids, for_server=False)
         self.settings = defaults.with_choices(args.temperature, args.top_p)
         # Each turn of a chat starts with the earlier ones, which snapshots of the cache save from being read again.
         self.prefixes = self.model.prefix_store(args.prefix_memory) if args.command == "chat" else None
@@ -123,6 +124,7 @@ class Assistant:
         input_ids = torch.tensor([token_ids], device=self.model.device)
         parser = self.tokenizer.reply_parser(parser_prefix, self.settings.end_ids)
         unspellable_ids = list(range(len(self.tokenizer), config.vocab_size))  # The head may have rows to spare.
+        suppressed_ids = [*(self.model.generation_config.suppress_tokens or ()), *unspellable_ids]
 
         with (
             prompt_progress(self.model, len(token_ids)) as end_progress,
@@ -137,13 +139,15 @@ class Assistant:
                 streamer=printer,
                 max_new_tokens=max_new_tokens,
                 max_length=None,
-                suppress_tokens=unspellable_ids or None,
+                suppress_tokens=suppressed_ids or None,
                 pad_token_id=self.tokenizer.pad_token_id,
                 **self.settings.generate_options(),
             )
 
         if printer.is_cut_short:
-            print(f"kimi-k3: stopped at the limit of {max_new_tokens:,} new tokens", file=sys.stderr)
+            max_time = self.model.generation_config.max_time
+            time_limit = "" if max_time is None else f" or {max_time} seconds"
+            print(f"kimi-k3: stopped at the limit of {max_new_tokens:,} new tokens{time_limit}", file=sys.stderr)
         if self.args.report:
             print(self.model.memory_report(measure_disk=False), file=sys.stderr)
         return parser.message

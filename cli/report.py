@@ -64,7 +64,10 @@ def describe_files(download: Download) -> dict[str, str]:
 
 
 def verify(download: Download) -> None:
-    """Compare the shards and the small files with their hashes, print what was found, and raise if any differs."""
+    """Compare the shards and the small files with their hashes, print what was found, and raise if any differs.
+
+    It also raises if no shard could be compared, so that a script does not take that for a success.
+    """
     small_files = sorted(path for pattern in SMALL_FILES for path in download.folder.glob(pattern))
     paths = [path for path in (*download.shards, *small_files) if path.is_file()]
     hashes = {}
@@ -89,7 +92,12 @@ def verify(download: Download) -> None:
     print(format_table(rows))
     if mismatches:
         names = list_names(path.name for path in mismatches)
-        raise ValueError(f"The contents of {names} differ from the Hub's. `hf download --force-download` restores them")
+        raise ValueError(
+            f"The contents of {names} differ from the Hub's. `hf download --force-download` restores them, "
+            "but discards any changes of your own, such as a model that you saved there"
+        )
+    if num_shards == 0:
+        raise ValueError("No shard was verified, because none is both downloaded and has a known hash")
 
 
 def name_files(paths: Sequence[Path], shards: Sequence[Path]) -> str:

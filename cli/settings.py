@@ -37,7 +37,7 @@ def copy_tokenizer_and_settings(source: Path, out: Path, copy_vocabulary: Callab
         copy_vocabulary(source / VOCAB_FILE, out / VOCAB_FILE)
         tokenizer_class = TikTokenTokenizer.__name__
         copy_json(source, out, TOKENIZER_CONFIG_FILE, tokenizer_class=tokenizer_class, auto_map=TOKENIZER_MAP)
-        write_processor(out, read_optional_json(source / PROCESSOR_FILE))
+        write_processor(out, read_optional_json(source / PROCESSOR_FILE), is_copy=True)
 
 
 def copy_text(original: Path, target: Path) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
-from transformers.utils import logging
+from transformers.utils import GENERATION_CONFIG_NAME, logging
 
 from ..chat.settings_files import read_settings
 from ..chat.vocabulary import VOCAB_FILE
@@ -20,12 +20,14 @@ from ..checkpoint.memory_request import AUTOMATIC_MAPS, HOST_PLACES, parse_place
 from ..configuration_kimi_k3 import MERGE_SIZE, KimiK3Config
 from ..demo import MODEL
 from ..modeling_kimi_k3 import KimiK3ForCausalLM, KimiK3ForConditionalGeneration
-from ..processing_kimi_k3 import KimiK3Processor
+from ..ops.dispatch import choose_ops
+from ..pretrained import check_generation_config
+from ..processing_kimi_k3 import KimiK3Processor, read_image_settings
 from ..server.defaults import GenerationSettings
 from ..tokenization_kimi import TikTokenTokenizer
 from .download import Download, nearest_existing, shard_paths
 from .hub import Snapshot, fetch_small_files
-from .settings import copy_tokenizer_and_settings
+from .settings import copy_tokenizer_and_settings, read_optional_json
 
 HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 
@@ -76,6 +78,8 @@ def find_shards(source: str, folder: Path) -> Download:
 def check_small_files(folder: Path) -> None:
     """Raise if the config, a file of settings or the tokenizer cannot be used."""
     read_config(folder)
+    check_generation_config(read_optional_json(folder / GENERATION_CONFIG_NAME), folder / GENERATION_CONFIG_NAME)
+    read_image_settings(folder, hub_options={})
     with tempfile.TemporaryDirectory() as scratch:  # Copying the files reads and checks each of them.
         copy_tokenizer_and_settings(folder, Path(scratch), copy_vocabulary=shutil.copyfile)
     if (folder / VOCAB_FILE).exists():
@@ -120,6 +124,7 @@ def load_model(folder: Path, **kwargs: Any) -> PreTrainedModel:
 def load_model_from_args(folder: Path, args: argparse.Namespace) -> PreTrainedModel:
     """Load a model as the options of `generate`, `chat` and `serve` ask, and first fetch any shards that it lacks."""
     check_device(args.device)
+    check_backend(args.backend)
     # As a device map, "cpu" would put every weight in memory. With no map, what does not fit stays on disk.
     device_map = None if args.device == "cpu" else args.device
     options = {"backend": args.backend, "dtype": args.dtype, "max_memory": args.max_memory, "device_map": device_map}
@@ -139,10 +144,20 @@ def load_model_from_args(folder: Path, args: argparse.Namespace) -> PreTrainedMo
 
 def check_trial(model: PreTrainedModel, args: argparse.Namespace) -> None:
     """Raise now what the command would raise once it had the real model."""
-    GenerationSettings.from_checkpoint(model.generation_config, tokenizer_end_ids=[])
+    GenerationSettings.from_checkpoint(
+        model.generation_config, tokenizer_end_ids=[], for_server=args.command == "serve"
+    )
     model.prefix_store(args.prefix_memory)
     if args.command == "generate" and args.image and getattr(model, "vision_tower", None) is None:
         raise ValueError(f"--image needs a vision tower, and {args.model} has none")
+
+
+def check_backend(name: str) -> None:
+    """Raise a ValueError, which the command reports in one line, if this back end cannot run."""
+    try:
+        choose_ops(name)
+    except RuntimeError as error:
+        raise ValueError(f"--backend is {name}. {error}") from error
 
 
 def check_device(name: str) -> None:

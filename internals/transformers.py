@@ -139,3 +139,10 @@ def find_optional_file(name_or_path: str | os.PathLike[str], filename: str, **hu
 def is_loaded_by_pipeline(kwargs: Mapping[str, object]) -> bool:
     """Tell whether `pipeline` passed these keywords to `from_pretrained`. It gives the model's to every component."""
     return "_from_pipeline" in kwargs
+
+
+def clear_derived_flag(config: GenerationConfig) -> bool:
+    """Remove the mark of a generation config that was derived from a model's config, and tell whether it had one."""
+    was_derived = bool(config._from_model_config)
+    config._from_model_config = None
+    return was_derived

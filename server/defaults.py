@@ -26,16 +26,19 @@ RANGES = {
 }
 # These would change a reply, and are not implemented. Each is listed with the value at which it does nothing.
 UNSUPPORTED = {
-    **dict.fromkeys(("num_beams", "num_return_sequences", "guidance_scale", "encoder_repetition_penalty"), 1),
-    **dict.fromkeys(("min_length", "min_new_tokens", "epsilon_cutoff", "eta_cutoff", "penalty_alpha"), 0),
-    **dict.fromkeys(("frequency_penalty", "presence_penalty", "encoder_no_repeat_ngram_size", "token_healing"), 0),
-    **dict.fromkeys(("bad_words_ids", "force_words_ids", "suppress_tokens", "begin_suppress_tokens"), None),
-    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "sequence_bias", "constraints"), None),
-    **dict.fromkeys(("top_h", "stop_strings", "max_time", "dola_layers", "watermarking_config"), None),
-    "exponential_decay_length_penalty": None,
+    **dict.fromkeys(("num_beams", "num_return_sequences"), 1),
+    **dict.fromkeys(("penalty_alpha", "frequency_penalty", "presence_penalty", "token_healing"), 0),
+    **dict.fromkeys(("force_words_ids", "constraints", "stop_strings", "dola_layers"), None),
 }
-# Older versions of transformers wrote these defaults of theirs into every config.json, including the released one.
-BOILERPLATE = {"do_sample": False, "top_k": 50, "max_length": 20}
+# The command leaves these to transformers' `generate`, but the server's `Sampler` lacks them.
+COMMAND_ONLY = {
+    **dict.fromkeys(("guidance_scale", "encoder_repetition_penalty"), 1),
+    **dict.fromkeys(("min_length", "min_new_tokens", "encoder_no_repeat_ngram_size"), 0),
+    **dict.fromkeys(("epsilon_cutoff", "eta_cutoff"), 0),
+    **dict.fromkeys(("bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "sequence_bias"), None),
+    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "exponential_decay_length_penalty"), None),
+    **dict.fromkeys(("top_h", "max_time", "watermarking_config"), None),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,12 +58,10 @@ class GenerationSettings:
     end_ids: tuple[int, ...] = ()
 
     @classmethod
-    def from_checkpoint(cls, config: GenerationConfig, tokenizer_end_ids: list[int]) -> Self:
+    def from_checkpoint(cls, config: GenerationConfig, tokenizer_end_ids: list[int], for_server: bool = True) -> Self:
         """Take what a checkpoint states, and refuse what would otherwise be dropped."""
         stated = {name: value for name, value in config.to_dict().items() if value not in (None, [])}
-        if stated.get("_from_model_config"):
-            stated = {name: value for name, value in stated.items() if value != BOILERPLATE.get(name)}
-        check_settings(stated)
+        check_settings(stated, for_server)
         numbers = {name: number_type(stated[name]) for name, (number_type, _, _) in RANGES.items() if name in stated}
         end_ids = tuple(dict.fromkeys([*tokenizer_end_ids, *read_end_ids(stated)]))
         return cls(do_sample=stated.get("do_sample", True), end_ids=end_ids, **numbers)
@@ -79,13 +80,8 @@ class GenerationSettings:
         """Return the limit on a reply for which the user gave none."""
         if self.max_new_tokens is not None:
             return self.max_new_tokens
-        if self.max_length is None:
+        if self.max_length is None or prompt_length >= self.max_length:  # A chat may outgrow the stated length.
             return otherwise
-        if prompt_length >= self.max_length:
-            raise ValueError(
-                f"The prompt has {prompt_length:,} tokens, and the max_length in generation_config.json is "
-                f"{self.max_length:,}. Give a limit for the reply"
-            )
         return min(otherwise, self.max_length - prompt_length)
 
     def generate_options(self) -> dict[str, Any]:
@@ -107,10 +103,12 @@ class GenerationSettings:
         }
 
 
-def check_settings(stated: Mapping[str, Any]) -> None:
+def check_settings(stated: Mapping[str, Any], for_server: bool) -> None:
     for name, value in stated.items():
         if name in UNSUPPORTED and value != UNSUPPORTED[name]:
             raise setting_error(name, value, "which the command and the server do not implement. Remove it")
+        if for_server and name in COMMAND_ONLY and value != COMMAND_ONLY[name]:
+            raise setting_error(name, value, "which the server does not implement. Remove it")
         if name == "do_sample" and not isinstance(value, bool):
             raise setting_error(name, value, "which must be true or false")
         if name in RANGES:

@@ -157,6 +157,43 @@ def test_a_saved_model_keeps_its_processors_settings(sighted, tmp_path):
     assert KimiK3Processor.from_pretrained(tmp_path).image_processor.in_patch_limit == 8
 
 
+def test_a_models_settings_replace_those_of_an_earlier_model_unless_they_were_edited(sighted, tmp_path):
+    model = load(sighted, backend="torch")
+    path = tmp_path / "preprocessor_config.json"
+
+    def save_with(settings):
+        model.processor_settings = settings
+        model.save_pretrained(tmp_path)
+        return json.loads(path.read_text())["in_patch_limit"] if path.exists() else None
+
+    assert [save_with(settings) for settings in ({"in_patch_limit": 5}, None)] == [5, None]
+    assert [save_with({"in_patch_limit": limit}) for limit in (6, 7)] == [6, 7]
+    path.write_text(path.read_text().replace(": 7", ": 9"))
+    assert save_with({"in_patch_limit": 8}) == 9
+
+
+@pytest.mark.parametrize("size", SIZES[:2])
+def test_alpha_in_a_palette_gets_the_background(processor, size):
+    clear = Image.new("RGBA", size)
+    assert torch.equal(pixel_values(processor, clear.quantize()), released(clear))
+
+
+def test_keywords_that_change_no_picture_are_honoured(processor):
+    picture = sample("RGB", SIZES[0])
+    expected = pixel_values(processor, picture)
+    assert torch.equal(pixel_values(processor, picture, do_rescale=None, do_normalize=True, device="cpu"), expected)
+    chat = [{"role": "user", "content": [{"type": "image", "image": picture}]}]
+    assert processor(messages=chat, device="meta", do_rescale=None)["pixel_values"].is_meta
+
+    options = {"return_attention_mask": True, "return_token_type_ids": False, "padding": "max_length", "max_length": 99}
+    chat = [{"role": "user", "content": "Hi"}]
+    for side, ends in (("left", (0, 1)), ("right", (1, 0))):
+        mask = processor.tokenizer.apply_chat_template(
+            chat, thinking=False, padding_side=side, **options
+        ).attention_mask
+        assert (mask[0], mask[-1]) == ends
+
+
 def test_changed_settings_are_saved(tmp_path):
     changed = KimiK3Processor.from_pretrained(MODEL, **LIMITS, transparent_bg_config=None)
     changed.image_processor.image_std = [1, 1, 1]

@@ -7,6 +7,8 @@ import subprocess
 import sys
 
 import pytest
+from helpers import load as load_model
+from peft import LoraConfig
 from small_hub import serving_hub
 
 from kimi_k3 import KimiK3ForCausalLM, TikTokenTokenizer
@@ -71,6 +73,17 @@ def test_json_that_transformers_cannot_use_is_named(folder, name, text):
     replace(folder / name, text, encoding="utf-8")
     with pytest.raises((OSError, ValueError), match=f"source/{name}"):
         load(folder, name)
+
+
+def test_an_adapters_base_has_its_settings_checked_and_kept(folder, tmp_path):
+    model = load_model(folder, backend="torch")
+    model.add_adapter(LoraConfig(target_modules=["o_proj"]))
+    model.save_pretrained(tmp_path / "adapter")
+    loaded = type(model).from_pretrained(tmp_path / "adapter", backend="torch")
+    assert loaded.processor_settings == {"media_proc_cfg": {"in_patch_limit": 12}}
+    replace(folder / "generation_config.json", '{"temperature": 0.6,}')
+    with pytest.raises(ValueError, match=r"source/generation_config\.json"):
+        type(model).from_pretrained(tmp_path / "adapter")
 
 
 @pytest.mark.mostly_slow

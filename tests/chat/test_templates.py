@@ -26,10 +26,23 @@ TEMPLATE = """{% if tools %}<|im_system|>tools<|im_middle|>{{ tools | tojson }}<
 {{ '<|im_' + message.role + '|>' }}{{ message.role }}<|im_middle|>{{ message.content | trim }}<|im_end|>
 {%- endfor %}
 {% if add_generation_prompt %}<|im_assistant|>assistant<|im_middle|>{% endif %}"""
-K3_COPY = """{% for message in messages %}
+K3_LIKE = """{% for message in messages %}
 <|open|>message role="{{ message.role }}"<|sep|>{{ message.content }}<|close|>message<|sep|><|end_of_msg|>
 {%- endfor %}
 {% if add_generation_prompt %}<|open|>message role="assistant"<|sep|><|open|>think<|sep|>{% endif %}"""
+K3_COPY = """{% set end = '<|close|>message<|sep|><|end_of_msg|>' %}
+{% if tools %}<|open|>message role="system" type="tool-declare"<|sep|># Tools
+Here are the available tools, described in JSONSchema.
+
+```json
+{{ tools | tojson(separators=(',', ':'), sort_keys=true) }}
+```{{ end }}{% endif %}
+{% if enable_thinking is not false %}EFFORT{% endif %}
+{% for message in messages %}<|open|>message role="{{ message.role }}"<|sep|>
+{%- if message.role == 'assistant' %}<|open|>think<|sep|>{{ message.reasoning_content }}<|close|>think<|sep|>
+{{- '<|open|>response<|sep|>' + message.content + '<|close|>response<|sep|>' }}
+{%- else %}{{ message.content }}{% endif %}{{ end }}{% endfor %}
+<|open|>message role="assistant"<|sep|><|open|>{{ 'response' if enable_thinking is false else 'think' }}<|sep|>"""
 CHAT = [{"role": "user", "content": "Hi"}]
 PROMPT = "<|im_user|>user<|im_middle|>Hi<|im_end|><|im_assistant|>assistant<|im_middle|>"
 
@@ -135,12 +148,33 @@ def test_another_vocabulary_without_a_template_continues_text_but_does_not_chat(
     assert main([*command, "--raw"]) == 0
 
 
-def test_a_copy_of_k3s_format_changes_nothing_but_a_variant_is_used(tmp_path):
+def test_only_a_stored_and_faithful_copy_of_k3s_format_is_replaced(tmp_path):
+    built_in = TikTokenTokenizer.from_pretrained(MODEL)
+    effort, _, _ = built_in.apply_chat_template(CHAT, tokenize=False).partition('<|open|>message role="user"')
+    copy = K3_COPY.replace("EFFORT", effort)
     path = write_tokenizer(tmp_path, names={}) / "chat_template.jinja"
-    path.write_text(K3_COPY)
-    assert prompt_ids(tmp_path) == prompt_ids(MODEL)
+    path.write_text(copy)
+    assert TikTokenTokenizer.from_pretrained(tmp_path).chat_template == built_in.chat_template
+    assert KimiK3Processor.from_pretrained(MODEL, chat_template=copy).chat_template == copy
 
-    path.write_text("Be kind." + K3_COPY)
+    strict = "{% if messages[0].role != 'system' %}{{ raise_exception('No rules') }}{% endif %}" + copy
+    for template in (K3_LIKE, strict, copy.replace("# Tools", "# Functions")):
+        path.write_text(template)
+        assert TikTokenTokenizer.from_pretrained(tmp_path).chat_template == template
+
+
+def test_a_passed_or_assigned_template_is_always_used(tmp_path):
+    processor = KimiK3Processor.from_pretrained(MODEL)
+    expected = '<|open|>message role="user"<|sep|>Hi<|close|>message<|sep|><|end_of_msg|>'
+    assert processor.apply_chat_template(CHAT, chat_template=K3_LIKE) == expected
+    processor.chat_template = K3_LIKE
+    processor.save_pretrained(tmp_path)
+    for each in (processor, processor.tokenizer, KimiK3Processor.from_pretrained(tmp_path)):
+        assert each.apply_chat_template(CHAT, tokenize=False) == expected
+
+
+def test_a_variant_of_k3s_format_has_k3s_replies(tmp_path):
+    (write_tokenizer(tmp_path, names={}) / "chat_template.jinja").write_text("Be kind." + K3_LIKE)
     variant = TikTokenTokenizer.from_pretrained(tmp_path)
     assert variant.decode(prompt_ids(tmp_path)).startswith('Be kind.<|open|>message role="user"')
     assert variant.parse_response("So", prefix=prompt_ids(tmp_path))["reasoning_content"] == "So"

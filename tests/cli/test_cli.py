@@ -141,3 +141,12 @@ def test_a_damaged_checkpoint_gives_one_line(run, copied, tmp_path, command):
 def test_a_mistake_gives_one_line(run, arguments, word):
     code, out, err = run(*arguments)
     assert code and not out and err.count("\n") == 1 and word in err
+
+
+def test_the_cpu_back_end_without_numba_is_one_line(run, monkeypatch):
+    def import_kernels():
+        raise ModuleNotFoundError("No module named 'numba'")
+
+    monkeypatch.setattr("kimi_k3.ops.dispatch.cpu_kernels", import_kernels)
+    code, _, err = run("generate", "Hi", "--backend", "cpu")
+    assert code == 1 and err.count("\n") == 1 and "need Numba" in err

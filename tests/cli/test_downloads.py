@@ -77,6 +77,8 @@ def change_weights(folder):
 FAULTS = {
     "num_nextn_predict_layers": lambda folder: edit_config(folder, num_nextn_predict_layers=1),
     "generation_config.json": lambda folder: (folder / "generation_config.json").write_text('{"top_k": 3,}'),
+    "temperature": lambda folder: (folder / "generation_config.json").write_text('{"temperature": "0.6"}'),
+    "in_patch_limit": lambda folder: (folder / "preprocessor_config.json").write_text('{"in_patch_limit": -3}'),
     "tiktoken.model": lambda folder: (folder / "tiktoken.model").write_text("not a vocabulary"),
     INDEX: lambda folder: (folder / INDEX).write_text("{"),
     "which is missing there": lambda folder: shards_of(folder)[3].unlink(),

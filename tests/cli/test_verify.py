@@ -76,6 +76,7 @@ def test_changed_weights_are_found(run, hub, download, named_by):
     before = digests(folder)
     code, out, err = run("inspect", source, "--verify")
     assert code == 1 and "4 of 5 shards" in out and f"Different       {SHARD}\n" in out and SHARD in err
+    assert "discards any changes of your own" in err
     assert digests(folder) == before
 
 
@@ -94,9 +95,9 @@ def test_nothing_is_claimed_of_contents_that_were_not_compared(run, hub):
     out = run("inspect", "demo")[1]
     assert "whole" not in out and "Contents        not checked" in out
     code, out, _ = run("inspect", "demo", "--verify")
-    assert code == 0 and "0 of 5 shards and 0 other" in out and "No known hash   all 5 shards, config.json" in out
+    assert code == 1 and "0 of 5 shards and 0 other" in out and "No known hash   all 5 shards, config.json" in out
 
     hub.commit(MODEL)
     code, out, _ = run("inspect", REPO, "--verify")
-    assert code == 0 and "0 of 5 shards and 5 other" in out and "Not downloaded  all 5 shards\n" in out
+    assert code == 1 and "0 of 5 shards and 5 other" in out and "Not downloaded  all 5 shards\n" in out
     assert hub.shards_with_weights_sent() == set()

@@ -91,3 +91,9 @@ def test_bitsandbytes_has_the_switch_for_its_cpu_kernel():
         layer.support_avx512bf16_for_cpu = True
         avoid_failing_cpu_kernel(layer)
     assert fitting.support_avx512bf16_for_cpu and not odd.support_avx512bf16_for_cpu
+
+
+def test_a_derived_generation_config_has_a_mark_that_can_be_cleared():
+    config = transformers.GenerationConfig.from_model_config({"top_k": 3})
+    assert internals.clear_derived_flag(config) and not internals.clear_derived_flag(config)
+    assert "_from_model_config" not in config.to_json_string()

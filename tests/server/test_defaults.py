@@ -59,6 +59,16 @@ def test_old_defaults_in_config_json_are_not_the_checkpoints_choice(stating):
     assert settings == GenerationSettings(temperature=0.7, end_ids=settings.end_ids)
 
 
+@pytest.mark.parametrize("stated", [None, {"_from_model_config": True, "do_sample": False}])
+def test_a_choice_in_a_derived_generation_config_survives_saving(stating, tmp_path, stated):
+    model = KimiK3ForCausalLM.from_pretrained(stating(stated), backend="torch")
+    if stated is None:
+        model.generation_config.do_sample = False
+    model.save_pretrained(tmp_path / "saved")
+    assert "_from_model_config" not in (tmp_path / "saved" / "generation_config.json").read_text()
+    assert GenerationSettings.from_checkpoint(GenerationConfig.from_pretrained(tmp_path / "saved"), []).is_greedy
+
+
 def test_a_greedy_checkpoint_samples_only_when_asked_to():
     greedy = settings_of(do_sample=False)
     assert greedy.with_choices(None, None).is_greedy and greedy.with_choices(0, 0.9).is_greedy
@@ -119,8 +129,15 @@ def test_both_honour_a_checkpoints_penalty_length_and_end_tokens(stating, capsys
 
 def test_a_stated_max_length_counts_the_prompt():
     assert settings_of(max_length=30).default_reply_tokens(10, otherwise=100) == 20
-    with pytest.raises(ValueError, match="max_length"):
-        settings_of(max_length=30).default_reply_tokens(30, otherwise=100)
+    assert settings_of(max_length=30).default_reply_tokens(30, otherwise=100) == 100
+
+
+def test_the_command_leaves_to_generate_what_only_the_server_lacks(stating, capsys):
+    stated = {"do_sample": False, "min_new_tokens": 3, "eos_token_id": 97, "suppress_tokens": list(range(99, 2560))}
+    stated |= {"bad_words_ids": [[token_id] for token_id in range(97)], "guidance_scale": 1.5, "max_length": 1}
+    stated |= {"sequence_bias": [[[97], 100.0]]}
+    assert main(["generate", "Hi there", "--raw", "--model", str(stating(stated)), "--backend", "torch"]) == 0
+    assert capsys.readouterr().out == "bbb\n"
 
 
 @pytest.mark.parametrize(
