@@ -104,8 +104,8 @@ def test_slices_of_the_patches_give_the_same_features_and_no_hook_sees_them(mode
     whole = model.get_image_features(pixels, grids)
     monkeypatch.setattr(vision, "PATCHES_AT_A_TIME", 10)
     sizes = []
-    forward = vision.VisionMLP.forward
-    monkeypatch.setattr(vision.VisionMLP, "forward", lambda mlp, x: sizes.append(len(x)) or forward(mlp, x))
+    rotate = vision.apply_rotary  # A patched method would count as a user's code, which sees no slices either.
+    monkeypatch.setattr(vision, "apply_rotary", lambda x, rotary: sizes.append(len(x)) or rotate(x, rotary))
     assert_equal(model.get_image_features(pixels, grids), whole)
     assert sizes[:4] == [10, 10, 10, 2]
     sizes.clear()
