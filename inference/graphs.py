@@ -6,9 +6,9 @@ a capture that fails, as for lack of memory, costs nothing but time.
 
 import contextlib
 import functools
-from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -30,7 +30,19 @@ MAX_CAPTURES = 64
 # one of the two runs that are compared.
 MAX_CAPTURE_ERROR = 0.5
 
-Pools = Mapping[torch.device, Any]  # torch keeps the type of a pool's handle private.
+
+class CaptureSite(NamedTuple):
+    """Where a recorder's graphs on one GPU are captured.
+
+    cuBLAS keeps a workspace for each stream, and takes it from the pool of the first capture there. So a stream must
+    not serve another pool.
+    """
+
+    stream: torch.cuda.Stream
+    pool: Any  # torch keeps the type of a pool's handle private.
+
+
+Sites = dict[torch.device, CaptureSite]
 
 
 def run_in_python(model: PreTrainedModel, hidden_states: Tensor, context: PassContext) -> Tensor:
@@ -50,10 +62,10 @@ def run_step(model: PreTrainedModel, step: StaticStep, hidden_states: Tensor, ta
 class Capture:
     """One step's graphs, with the Python work between them. It is the `GraphBreaker` while it is being made."""
 
-    def __init__(self, model: PreTrainedModel, step: StaticStep, hidden_states: Tensor, pools: Pools) -> None:
+    def __init__(self, model: PreTrainedModel, step: StaticStep, hidden_states: Tensor, sites: Sites) -> None:
         self.hidden_states = hidden_states.clone()
         self.tables = step.dry_tables()
-        self.pools = pools
+        self.sites = sites
         self.device = hidden_states.device
         self.pieces: list[Callable[[], object]] = []
         self.capturing = contextlib.ExitStack()
@@ -68,12 +80,15 @@ class Capture:
             GRAPH_BREAKER.reset(token)
 
     def begin_graph(self) -> None:
+        if self.device not in self.sites:
+            self.sites[self.device] = CaptureSite(torch.cuda.Stream(self.device), torch.cuda.graph_pool_handle())
+        site = self.sites[self.device]
         # The default stream cannot be captured. Nothing runs on the other one, so the two need not wait for each other.
-        self.capturing.enter_context(torch.cuda.stream(capture_stream(self.device)))
+        self.capturing.enter_context(torch.cuda.stream(site.stream))
         self.graph = torch.cuda.CUDAGraph()
+        self.capturing.callback(end_capture, self.graph)  # It comes first, since Ctrl-C may come as the capture begins.
         with torch.inference_mode(False):  # torch makes tensors for its generator here, which later captures write to.
-            self.graph.capture_begin(self.pools[self.device], capture_error_mode="thread_local")
-        self.capturing.callback(self.graph.capture_end)
+            self.graph.capture_begin(site.pool, capture_error_mode="thread_local")
 
     def end_graph(self) -> None:
         self.capturing.close()
@@ -109,7 +124,7 @@ class GraphRecorder:
 
     def __init__(self) -> None:
         self.captures: OrderedDict[object, Capture] = OrderedDict()  # The least recently used comes first.
-        self.pools: Pools = defaultdict(torch.cuda.graph_pool_handle)
+        self.sites: Sites = {}
         self.failed_keys: set[object] = set()
         self.last_key: object = None
 
@@ -122,7 +137,7 @@ class GraphRecorder:
     def run(self, model: PreTrainedModel, hidden_states: Tensor, context: PassContext, guards: Guards) -> Tensor:
         step = context.step
         assert step is not None
-        key = hidden_states.shape, hidden_states.dtype, frozenset(step.layouts), torch.is_inference_mode_enabled()
+        key = hidden_states.shape, hidden_states.dtype, step.layouts, torch.is_inference_mode_enabled()
         # A capture costs two more steps, so a size that comes only once gets none.
         if key == self.last_key and key not in self.captures and key not in self.failed_keys:
             is_captured = not any(map(waits_for_gpu, guards.modules)) and self.capture(model, step, hidden_states, key)
@@ -141,11 +156,11 @@ class GraphRecorder:
         # This also compiles and tunes the kernels, which cannot be done inside a capture.
         expected = run_step(model, step, hidden_states, step.dry_tables())
         if not self.captures:
-            self.pools = defaultdict(torch.cuda.graph_pool_handle)  # A pool ends with its last graph.
+            self.sites = {}  # A pool ends with its last graph.
         # Inside a capture, torch's allocator cannot take back the memory that it has cached, or that of ended pools.
         torch.cuda.empty_cache()
         try:
-            capture = Capture(model, step, hidden_states, self.pools)
+            capture = Capture(model, step, hidden_states, self.sites)
             if not (capture.output - expected).norm() <= MAX_CAPTURE_ERROR * expected.norm():
                 raise ArithmeticError("the result differs from a plain step's")
         except (RuntimeError, ArithmeticError) as error:
@@ -157,14 +172,13 @@ class GraphRecorder:
         return True
 
 
+def end_capture(graph: torch.cuda.CUDAGraph) -> None:
+    if torch.cuda.is_current_stream_capturing():
+        graph.capture_end()
+
+
 def waits_for_gpu(module: nn.Module) -> bool:
     """Float experts wait to learn which ones were chosen, and expert parallelism to learn the ranks' tokens."""
     if isinstance(module, LatentMoE):
         return type(module.dispatcher) is not TokenDispatcher
     return isinstance(module, FloatExperts)
-
-
-@functools.cache
-def capture_stream(device: torch.device) -> torch.cuda.Stream:
-    """Return the same stream every time, since cuBLAS keeps a workspace for each."""
-    return torch.cuda.Stream(device)

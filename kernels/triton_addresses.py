@@ -7,11 +7,14 @@ argument is a table of int64 on the GPU, with a column for each sequence, and on
 import math
 from collections.abc import Iterable, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 MAX_ALIGNMENT = 16  # A thread loads up to this many bytes at once.
 NO_MASK = 0
+MASK_ROW = 1  # These are two of the rows of `latent_table`.
+POSITION_ROW = 2
 
 Table = list[list[int]]
 
@@ -38,9 +41,10 @@ def latent_table(latents: Sequence[Tensor], key_mask: Tensor | None) -> Table:
     return [row_addresses(latents), masks, positions]
 
 
-def upload(table: Table, device: torch.device) -> Tensor:
+def upload(table: Table | np.ndarray, device: torch.device) -> Tensor:
     """Send a table to a GPU. From pageable memory, the copy would wait for all the work that is queued there."""
-    on_host = torch.tensor(table, dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda")
+    values = torch.as_tensor(table, dtype=torch.int64, device="cpu")
+    on_host = torch.empty_like(values, pin_memory=device.type == "cuda").copy_(values)
     return on_host.to(device, non_blocking=True)
 
 

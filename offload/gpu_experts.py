@@ -77,7 +77,8 @@ class GpuExperts:
     def run_with_misses(self, routed: RoutedTokens, may_use_cpu: bool, sum_experts: SumExperts) -> Tensor:
         """Share the missing experts among the link and the CPU, and for a prompt among the other GPUs too."""
         # All that the CPU may need comes with the choices, so this is the host's only wait for the GPU.
-        on_host = moved(routed, torch.device("cpu"))
+        wanted = routed if may_use_cpu else routed._replace(inputs=routed.inputs[:0])
+        on_host = moved(wanted, torch.device("cpu"))
         torch.cuda.current_stream(self.link.device).synchronize()
         index = ChoiceIndex(on_host.choices.expert_ids)
         source = self.layer.host_source

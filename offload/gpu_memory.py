@@ -52,10 +52,13 @@ class SlotPool:
     the large tensors of a long context.
     """
 
-    def __init__(self, link: GpuLink, all_links: Sequence[GpuLink], budget: int, layers: Sequence[ExpertLayer]) -> None:
+    def __init__(
+        self, link: GpuLink, all_links: Sequence[GpuLink], budget: int, min_reserved: int, layers: Sequence[ExpertLayer]
+    ) -> None:
         self.link = link
         self.all_links = all_links
         self.budget = budget
+        self.min_reserved = min_reserved
         # Without a cycle of references, dropping the model frees the GPU at once.
         self.layers: list[ExpertLayer] = [weakref.proxy(layer) for layer in layers]
         self.reserved: int | None = None  # These bytes are left free for activations.
@@ -116,6 +119,9 @@ class SlotPool:
             link.passing = []
             # The old slots go back to the device. If the new ones were cut from them, the rest could never go back.
             torch.cuda.empty_cache()
+            # The user may have put more on the GPU since the budget was set, and a traceback may hold the old slots.
+            free_slots = (free_gpu_memory(link.device) - self.min_reserved) // link.layout.size - 2 * link.group_size
+            shares = share_slots(counts, min(sum(shares), free_slots))
             sizes = [*shares, link.group_size, link.group_size]
             parts = Slots(link.layout, sum(sizes), link.device).split(sizes)
             link.passing = parts[len(shares) :]
@@ -185,7 +191,7 @@ class GpuMemory:
             for layer in own:
                 layer.on_gpu = None  # The slots of earlier pools would count against the budget.
             links.append(GpuLink(device, SlotLayout(own[0].shapes), own[0].num_experts, cpu_ops, lock))
-            pools.append(SlotPool(links[-1], links, self.budget_on(device), own))
+            pools.append(SlotPool(links[-1], links, self.budget_on(device), self.min_reserved, own))
         self.pools = pools
         self.is_open = True
 

@@ -194,6 +194,8 @@ class Ops:
         up_limit: float | None,
     ) -> Tensor:
         x = autocast(x)
+        gate = autocast(gate)
+        up = autocast(up)
         if x.numel() <= MAX_GATED_TOKENS * x.shape[-1] and form_of(gate) is form_of(up):
             kernel = self.fused_kernel(reference.gated_linear, x, gate, up)
             if kernel is not None:

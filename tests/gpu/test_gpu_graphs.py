@@ -12,6 +12,7 @@ from simulation.allocator import allocators
 from simulation.state import counting
 
 from kimi_k3 import CacheGroup
+from kimi_k3.cache.layers import LatentLayer
 from kimi_k3.inference import graphs
 from kimi_k3.training.expert_parallel import ExpertParallel
 
@@ -101,6 +102,37 @@ def test_a_resident_step_launches_only_its_graphs_and_never_waits(small, places,
         torch.cuda.set_sync_debug_mode("default")
     # On a real GPU, nothing is counted.
     assert len(counts.of("graph")) in (0, len(set(places.values()))) and counts.launches.total() <= 12
+
+
+def test_a_models_graphs_outlive_another_models(small, on_cpu):
+    first, second, ids = on_gpu(small), on_gpu(small), random_ids(1, 3)
+    for model in first, second:
+        greedy(model, ids.to(GPU), 4)
+    assert recorder(first).sites[GPU].stream != recorder(second).sites[GPU].stream
+    first.close()
+    torch.cuda.empty_cache()
+    assert torch.equal(greedy(second, ids.to(GPU), 4).cpu(), greedy(on_cpu, ids, 4))
+
+
+def test_ctrl_c_as_a_capture_begins(small, on_cpu, monkeypatch):
+    model, ids, begin = on_gpu(small), random_ids(1, 3), torch.cuda.CUDAGraph.capture_begin
+
+    def interrupted(*args, **kwargs):
+        begin(*args, **kwargs)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(torch.cuda.CUDAGraph, "capture_begin", interrupted)
+        greedy(model, ids.to(GPU), 4)
+    assert torch.equal(greedy(model, ids.to(GPU), 4).cpu(), greedy(on_cpu, ids, 4)) and recorder(model).captures
+
+
+def test_a_step_finds_latents_that_have_grown(small, on_cpu, monkeypatch):
+    monkeypatch.setattr(LatentLayer, "min_growth", 1)
+    model, ids = on_gpu(small), random_ids(1, 8)
+    cache = warm_cache(model, ids[:, :1].to(GPU))
+    found = [logits(model, token, cache=cache) for token in ids[:, 1:].to(GPU).split(1, dim=1)]
+    assert_equal(torch.cat(found, dim=1), logits(on_cpu, ids)[:, 1:])
 
 
 def test_replies_leave_no_memory_behind(small):

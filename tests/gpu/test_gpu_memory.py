@@ -70,6 +70,16 @@ def test_the_slots_give_way_to_a_whole_prompt_and_soon_come_back(memory):
     assert num_slots(memory) > 0.9 * before
 
 
+@pytest.mark.parametrize("holder", ["the user's tensors", "a view of the old slots"])
+def test_the_slots_grow_only_into_what_is_free(memory, holder):
+    memory.reserve(PassSize(1, 16_000, 0), lambda: None)
+    _held = empty(16 * 10**9) if holder == "the user's tensors" else memory.pools[0].layers[0].on_gpu.slots.memory
+    step = PassSize(rows=1, tokens=1, num_cached=16_000)
+    for _ in range(PASSES_BEFORE_GROWING):
+        memory.reserve(step, lambda: None)
+    assert num_slots(memory) > 92 and len(empty(memory.bytes_for(step)))
+
+
 def test_experts_that_all_fit_do_not_give_way_to_a_prompt(memory):
     del memory.pools[0].layers[2:]
     assert memory.max_chunk_size(PassSize(1, 16_000, 0)) == 4096

@@ -116,6 +116,15 @@ def test_outputs_come_back_to_the_first_gpu(small, on_cpu, monkeypatch, logits_a
     assert_same_gradients(gradients(model, found.loss), gradients(on_cpu, expected.loss))
 
 
+def test_autocast(small, on_cpu):
+    model, ids = on_gpu(small), random_ids(1, 8)
+    with torch.autocast("cuda", torch.bfloat16):
+        found = model(ids.to(GPU), labels=ids.to(GPU)).loss
+        assert greedy(model, ids.to(GPU), 3).shape == (1, 11)
+    assert all(x.isfinite().all() for x in gradients(model, found).values())
+    assert_equal(found, on_cpu(ids, labels=ids).loss, 0.05)
+
+
 def test_a_write_to_a_state_dict_reaches_the_gpu(prepared):
     models, ids = [on_gpu(prepared), load(prepared)], random_ids(1, 4)
     before = logits(models[0], ids.to(GPU))

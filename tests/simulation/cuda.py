@@ -105,6 +105,17 @@ ACCELERATOR = {
 }
 
 
+def also_for_cpu(setter):
+    """Let CUDA's autocast reach torch's own ops, which know the tensors as the CPU's."""
+
+    def set_both(*args):
+        setter(*args)
+        if args[0] == "cuda":
+            setter("cpu", *args[1:])
+
+    return set_both
+
+
 def start_thread(function, args, kwargs=None, start=_thread.start_new_thread):
     """torch keeps its dispatch modes for each thread, so a new one has to enter ours."""
     return start(run_simulated, (function, *args), kwargs or {})
@@ -129,5 +140,7 @@ def install(num_gpus, memory_bytes):
     vars(torch.accelerator).update({name: functools.partial(x) for name, x in (COMMON | ACCELERATOR).items()})
     torch._C._host_emptyCache = ignore  # `torch.cuda.graph` calls it.
     _thread.start_new_thread = start_thread
+    torch.set_autocast_enabled = also_for_cpu(torch.set_autocast_enabled)
+    torch.set_autocast_dtype = also_for_cpu(torch.set_autocast_dtype)
     threading.Thread.start = start_thread_object
     SimulatedOps().__enter__()
