@@ -11,6 +11,7 @@ from peft import LoraConfig, get_peft_model
 from kimi_k3 import KimiK3Cache, KimiK3ForCausalLM, KimiK3ForConditionalGeneration, KimiK3Model
 from kimi_k3.inference import chunks
 from kimi_k3.offload import budget, host_memory
+from kimi_k3.ops.dispatch import Ops
 
 CHUNK = 16
 IMAGE_ID = 149
@@ -197,9 +198,14 @@ def test_the_head_and_its_adapter_take_a_few_positions_at_a_time(folder, monkeyp
 
     tight, roomy, ids, sizes = adapted(load_tight(folder)), adapted(load(folder)), random_ids(2, 90), []
     wanted = roomy(ids, labels=ids)
-    kind = type(tight.get_output_embeddings())
-    forward = kind.forward
-    monkeypatch.setattr(kind, "forward", lambda head, x: sizes.append(x.shape[:-1].numel()) or forward(head, x))
+    head, multiply = tight.get_output_embeddings().weight, Ops.linear
+
+    def watched(ops, x, weight):
+        if weight is head:
+            sizes.append(x.shape[:-1].numel())
+        return multiply(ops, x, weight)
+
+    monkeypatch.setattr(Ops, "linear", watched)  # A patched module would count as a user's code, and not be cut.
     assert_equal(logits(tight, ids), wanted.logits)
     assert len(sizes) > 1 and sum(sizes) == 180
     sizes.clear()

@@ -109,6 +109,11 @@ def call_attention(dtype):
     kernels.attend_to_latents(*new_token, [values(1, 4096, 576)], None, 0.1, None)
 
 
+def default_and_most_split(problem):
+    candidates = candidates_for(problem)
+    return list(dict.fromkeys([candidates[0], max(candidates, key=lambda tiling: tiling.NUM_SPLITS)]))
+
+
 if __name__ == "__main__":
     target = GPUTarget("cuda", int(sys.argv[1]), 32)
     driver = {"get_current_target": lambda: target, "get_current_device": lambda: 0, "get_current_stream": lambda _: 0}
@@ -119,7 +124,7 @@ if __name__ == "__main__":
     properties = SimpleNamespace(shared_memory_per_block_optin=(227 if target.arch >= 90 else 99) << 10)
     torch.cuda.get_device_properties = lambda _: properties
     if not sys.argv[2:]:
-        triton_tuning.candidates_for = lambda problem: candidates_for(problem)[:1]
+        triton_tuning.candidates_for = default_and_most_split
     with torch.device("meta"):
         call_products(torch.bfloat16, [FORMATS[name] for name in sys.argv[2:]])
         call_rows()

@@ -302,7 +302,7 @@ def test_each_tiling_is_timed_once_for_a_model_of_gpu(monkeypatch, tmp_path):
         assert timed == candidates_for(router) * times
 
 
-@pytest.mark.skipif(DEVICE.type == "cuda", reason="the other tests compile for the card")
+@pytest.mark.skipif(DEVICE.type == "cuda", reason="the other tests compile for the GPU")
 @pytest.mark.parametrize(("target", "formats"), [(80, ["int8"]), (90, ["int8", "int4-g64"]), (100, [])])
 @pytest.mark.slow
 def test_every_kernel_compiles_at_the_real_sizes(target, formats):
