@@ -18,7 +18,7 @@ from ..ops.dispatch import Ops
 from ..weights.banks import MatrixBank
 from .checksums import checksum_of
 
-MIN_KEPT_BYTES = 64 << 20  # A smaller bank is quick to read again.
+MIN_KEPT_BYTES = 2 << 20  # A smaller bank is quick to read again.
 HASH_BYTES = hashlib.sha256().digest_size
 PROGRESS_DELAY = 2  # The progress bar appears after this many seconds.
 
