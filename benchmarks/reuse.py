@@ -30,6 +30,7 @@ TIMED_DRAFTS = 20
 def time_second_turn(model: PreTrainedModel, seed: int) -> tuple[float, float]:
     """Time the first token of a 50-token turn after 2,000 tokens, without a prefix store and then with one."""
     prefixes = model.prefix_store()
+    prefixes.watches_model = False  # This is how the command and the server use it.
     options = {"do_sample": False, "eos_token_id": None}
     first_prompt = random_ids(model, 1, 1996, seed)
     first_prompt[0, 499::499] = model.generation_config.eos_token_id  # These stand for the ends of messages.

@@ -83,6 +83,8 @@ class Assistant:
         self.settings = defaults.with_choices(args.temperature, args.top_p)
         # Each turn of a chat starts with the earlier ones, which snapshots of the cache save from being read again.
         self.prefixes = self.model.prefix_store(args.prefix_memory) if args.command == "chat" else None
+        if self.prefixes is not None:
+            self.prefixes.watches_model = False  # Nothing changes the model during a chat.
         if args.seed is None:
             torch.seed()
         else:
