@@ -79,7 +79,7 @@ def test_partial_reads_and_file_systems_without_direct_reads(copied, want, monke
     assert torch.equal(found, want) and not open_files(copied)
 
 
-@pytest.mark.mostly_slow
+@pytest.mark.slow
 def test_ctrl_c_at_any_moment(streamed, want):
     def interrupt(*_):
         raise KeyboardInterrupt

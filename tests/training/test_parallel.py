@@ -8,7 +8,8 @@ from helpers import ROOT, torchrun
 from kimi_k3.cli.main import main
 
 
-@pytest.mark.parametrize(("modes", "count"), [("combined", 2), pytest.param("others", 8, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("modes", "count"), [("combined", 2), ("others", 8)])
+@pytest.mark.slow
 def test_each_mode_gives_one_processs_logits_gradients_and_checkpoint(checkpoint, tmp_path, monkeypatch, modes, count):
     monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"), prepend=os.pathsep)  # The ranks import `helpers`.
     packed, prepared = checkpoint(num_hidden_layers=5), tmp_path / "prepared"
