@@ -153,12 +153,12 @@ def stored_tensors(cache: KimiK3Cache, devices: Devices) -> list[Tensor]:
 def state_in_place(layer: KDALayer) -> KDAState:
     """Return a layer's state, once it is in a form that a kernel may write over. Autograd may need the old tensors."""
     state = KDAState(*layer.make_room(1))
-    if not all(map(is_plain, state)):
+    if not all(map(can_overwrite, state)):
         state = state.map(lambda part: part.detach().float().clone(memory_format=torch.contiguous_format))
         layer.state = state
     return state
 
 
-def is_plain(part: Tensor) -> bool:
+def can_overwrite(part: Tensor) -> bool:
     starts_storage = torch.compiler.is_compiling() or not part.storage_offset()
     return starts_storage and part.is_contiguous() and part.dtype == torch.float32 and not part.requires_grad

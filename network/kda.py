@@ -9,8 +9,7 @@ from torch import Tensor, nn
 from ..cache.layers import KDALayer, KDAState, LayerGroup
 from ..cache.static_step import LayerStep, state_in_place
 from ..configuration_kimi_k3 import KimiK3TextConfig
-from ..internals.torch import is_hooked
-from .layers import RMSNorm
+from .layers import RMSNorm, is_plain
 from .linear import OpsModule, project, projection
 from .sequences import Sequences
 
@@ -169,7 +168,7 @@ class KimiDeltaAttention(OpsModule):
     def can_step(self) -> bool:
         """Tell whether `step` does all that calling the convolutions would."""
         convolutions = self.q_conv1d, self.k_conv1d, self.v_conv1d
-        return all(type(convolution) is ShortConv and not is_hooked(convolution) for convolution in convolutions)
+        return all(is_plain(convolution, ShortConv) for convolution in convolutions)
 
     def step(
         self, inputs: KDAInputs, states: Sequence[KDAState], token_mask: Tensor | None, addresses: Tensor | None
