@@ -1,4 +1,4 @@
-"""Kimi-K3's configuration, with the keys of the released `config.json`.
+"""The configuration of Kimi-K3 and Kimi-K3.1, with the keys of the released `config.json`.
 
 transformers saves this file by itself, so it must have no relative imports.
 """
@@ -23,6 +23,10 @@ MLA = "full_attention"
 # The released `text_config` has this `model_type`. transformers has a model of that name, without K3's features, so
 # we never save it at the top level.
 NESTED_TEXT_TYPE = "kimi_linear"
+# A whole checkpoint has one of these two types. Only `dsa_config` tells the models apart, since K3.1 is met with both.
+K3_TYPE = "kimi_k3"
+K31_TYPE = "kimi_k31"
+K31_ARCHITECTURE = "KimiK31ForConditionalGeneration"  # Other engines choose their code by this name.
 
 MERGE_SIZE = 2  # A square of image patches with this side becomes one token.
 
@@ -64,7 +68,12 @@ OPTIONAL_SIZES = (
 RELEASED_KDA_SIZES = {"num_heads": 96, "head_dim": 128, "short_conv_kernel_size": 4}
 RELEASED_MLA_INTERVAL = 4
 
-SHARED_KEYS = ("dtype", "quantization_config", "dsa_config")  # These may stand at the top level or in `text_config`.
+# These are the keys of `dsa_config`, beside `dsa_layers`. A variant that is left out has its one implemented value.
+DSA_SIZES = ("index_topk", "index_num_heads", "index_head_dim")
+DSA_VARIANTS = {"index_k_norm_type": "layernorm", "index_rope_dim": 0, "index_topk_freq": 1}
+DSA_IGNORED = ("index_skip_topk_offset", "indexer_use_fp8")
+
+SHARED_KEYS = ("dtype", "quantization_config")  # These may stand at the top level or in `text_config`.
 HUB_OPTIONS = ("cache_dir", "local_files_only", "token", "revision", "subfolder")
 DTYPE_NAMES = ("bfloat16", "float32", "float16", "float64", "half", "float", "double")
 
@@ -101,6 +110,14 @@ class KimiK3TextConfig(PreTrainedConfig):
         v_head_dim: The width of a head's values.
         mla_use_nope: Must be true. There is no position encoding, so even the "rope" part is never rotated.
         mla_use_output_gate: Whether the heads' output is multiplied by a sigmoid gate.
+
+    Kimi-K3.1's indexer, which picks the tokens that an MLA layer attends to. Its keys are in `dsa_config`, which is
+    None for K3:
+        index_topk: How many tokens each token attends to.
+        index_num_heads, index_head_dim: The number and the width of the heads that score the tokens.
+        dsa_layers: The layers with an indexer, counted from 1. They must be those with MLA.
+        index_k_norm_type, index_rope_dim, index_topk_freq: Must be "layernorm", 0 and 1.
+        index_skip_topk_offset, indexer_use_fp8: These are ignored. Any other key is refused.
 
     The experts:
         num_experts: The number of routed experts in a layer. If it is unset, every layer has a dense MLP.
@@ -145,6 +162,7 @@ class KimiK3TextConfig(PreTrainedConfig):
     v_head_dim: int = 128
     mla_use_nope: bool = True
     mla_use_output_gate: bool = False
+    dsa_config: Any = None  # It is None or a dict once the config is built.
 
     num_experts: int | None = None
     num_experts_per_token: int = 16
@@ -200,6 +218,7 @@ class KimiK3TextConfig(PreTrainedConfig):
         config_dict, unused_kwargs = super().get_config_dict(pretrained_model_name_or_path, **kwargs)
         if "text_config" in config_dict:
             outer_config = config_dict
+            _nest_dsa_config(outer_config)
             config_dict = dict(outer_config.pop("text_config"))
             for key in SHARED_KEYS:
                 value = outer_config.pop(key, None)
@@ -234,6 +253,8 @@ class KimiK3TextConfig(PreTrainedConfig):
         self._check_real_numbers()
         if self.num_experts:
             self._check_routing(self.num_experts)
+        if self.dsa_config is not None:
+            self._check_indexer(self.dsa_config)
 
     def _check_sizes(self) -> None:
         kda_config = self.linear_attn_config
@@ -293,6 +314,36 @@ class KimiK3TextConfig(PreTrainedConfig):
             f"but num_experts and topk_group leave {num_candidates}",
         )
 
+    def _check_indexer(self, dsa_config: dict[str, Any]) -> None:
+        require(isinstance(dsa_config, dict), f"dsa_config is {dsa_config!r}, and must be an object")
+        for key in DSA_SIZES:
+            size = dsa_config.get(key)
+            require(type(size) is int and size > 0, f"dsa_config.{key} is {size!r}, and must be a positive integer")
+        for key, implemented in DSA_VARIANTS.items():
+            value = dsa_config.get(key, implemented)
+            require(
+                type(value) is type(implemented) and value == implemented,
+                f"dsa_config.{key} is {value!r}, and only {implemented!r} is implemented",
+            )
+        dsa_layers = dsa_config.get("dsa_layers")
+        mla_layers = sorted(self.linear_attn_config["full_attn_layers"])
+        is_list = isinstance(dsa_layers, list | tuple) and all(type(number) is int for number in dsa_layers)
+        require(
+            is_list and sorted(dsa_config["dsa_layers"]) == mla_layers,
+            f"dsa_config.dsa_layers is {dsa_layers!r}, and must equal full_attn_layers, {mla_layers}",
+        )
+        for key in dsa_config:
+            is_known = key in ("dsa_layers", *DSA_SIZES, *DSA_VARIANTS, *DSA_IGNORED)
+            require(is_known, f"dsa_config.{key} is not a known key, and may change which tokens are picked")
+        require(self.q_lora_rank, "dsa_config needs q_lora_rank, since the indexer reads the queries' latent")
+
+
+class WholeModelType:
+    """The `model_type` of `KimiK3Config`. It is K3's for the class, and K3.1's for a config that has an indexer."""
+
+    def __get__(self, config: "KimiK3Config | None", owner: type) -> str:
+        return K3_TYPE if config is None or config.dsa_config is None else K31_TYPE
+
 
 class KimiK3Config(PreTrainedConfig):
     """A whole checkpoint: the language model, and the vision tower if there is one.
@@ -302,9 +353,10 @@ class KimiK3Config(PreTrainedConfig):
         vision_config: The keys of the vision tower and its projector. They are kept as they are, and checked when the
             tower is built.
         media_placeholder_token_id: The id of `<|media_pad|>`, whose embeddings the images' features replace.
+        dsa_config: It stands for the one in `text_config`, where it is kept and saved.
     """
 
-    model_type = "kimi_k3"
+    model_type = WholeModelType()
     sub_configs = {"text_config": KimiK3TextConfig}
     keys_to_ignore_at_inference = KimiK3TextConfig.keys_to_ignore_at_inference
 
@@ -317,6 +369,9 @@ class KimiK3Config(PreTrainedConfig):
     def __post_init__(self, **kwargs: Any) -> None:
         if not isinstance(self.text_config, PreTrainedConfig):
             self.text_config = KimiK3TextConfig(**(self.text_config or {}))
+        self.dsa_config = _choose_dsa_config(kwargs, self.dsa_config)
+        self.text_config.check()
+        kwargs.pop("model_type", None)
         self.text_config.packed_format = _pop_packed_format(kwargs) or self.text_config.packed_format
         _check_dtype(self.dtype)
         super().__post_init__(**kwargs)
@@ -337,9 +392,23 @@ class KimiK3Config(PreTrainedConfig):
             config_dict["model_type"] = cls.model_type
             config_dict["text_config"] = text_config
             config_dict["dtype"] = text_config.get("dtype")
+        if config_dict.get("model_type") == K31_TYPE:
+            _nest_dsa_config(config_dict)
+            config_dict["model_type"] = cls.model_type  # transformers would warn of a type that is not the class's.
         _check_model_type(config_dict, cls.model_type)
         require("text_config" in config_dict, "text_config is missing")
         return config_dict, unused_kwargs
+
+    @property
+    def dsa_config(self) -> dict[str, Any] | None:
+        return getattr(self.text_config, "dsa_config", None)
+
+    @dsa_config.setter
+    def dsa_config(self, value: dict[str, Any] | None) -> None:
+        self.text_config.dsa_config = value
+
+    def to_dict(self) -> dict[str, Any]:
+        return {**super().to_dict(), "model_type": self.model_type}  # transformers writes the class's type.
 
     def to_json_string(self, use_diff: bool = True) -> str:
         return _with_released_names(super().to_json_string(use_diff))
@@ -368,6 +437,25 @@ def _default_linear_attn_config(num_hidden_layers: int) -> dict[str, Any]:
     return {**RELEASED_KDA_SIZES, "kda_layers": kda_layers, "full_attn_layers": mla_layers}
 
 
+def _choose_dsa_config(outer_config: dict[str, Any], nested: Any) -> Any:
+    """Return a whole model's `dsa_config`, given the one in its `text_config`. One at the top level is removed."""
+    outer = outer_config.pop("dsa_config", None)
+    require(None in (outer, nested) or outer == nested, "dsa_config differs between the top level and text_config")
+    dsa_config = nested if outer is None else outer
+    require(
+        dsa_config is not None or outer_config.get("model_type") != K31_TYPE,
+        f"model_type is {K31_TYPE!r}, and dsa_config is missing",
+    )
+    return dsa_config
+
+
+def _nest_dsa_config(config_dict: dict[str, Any]) -> None:
+    """Move the `dsa_config` of a whole checkpoint's keys into their `text_config`."""
+    require(isinstance(config_dict.get("text_config"), dict), "text_config is missing")
+    text_config = config_dict["text_config"]
+    text_config["dsa_config"] = _choose_dsa_config(config_dict, text_config.get("dsa_config"))
+
+
 def _pop_packed_format(kwargs: dict[str, Any]) -> dict[str, Any] | None:
     """Remove and return a `quantization_config` that describes MXFP4, and refuse one for any other packed format.
 
@@ -394,6 +482,8 @@ def _with_released_names(config_json: str) -> str:
         text_config["model_type"] = NESTED_TEXT_TYPE
     else:
         text_config = config_dict
+    if text_config.get("dsa_config") is None:
+        text_config.pop("dsa_config", None)
     packed_format = text_config.pop("packed_format", None)
     if packed_format:
         # If bitsandbytes quantized the other weights, it needs the usual key for itself.
@@ -413,7 +503,6 @@ def _check_dtype(dtype: object) -> None:
 
 
 def _refuse_unimplemented_variants(config: PreTrainedConfig) -> None:
-    require(getattr(config, "dsa_config", None) is None, "dsa_config marks Kimi-K3.1, which is not implemented")
     require(
         not getattr(config, "num_nextn_predict_layers", 0),
         "num_nextn_predict_layers is above 0, and multi-token prediction layers are not implemented",
