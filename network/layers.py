@@ -1,4 +1,4 @@
-"""The small modules that the rest is built from: the norm, the MLP and the attention residual."""
+"""The small modules that the rest is built from: the norms, the MLP and the attention residual."""
 
 from collections.abc import Sequence
 
@@ -27,6 +27,22 @@ class RMSNorm(OpsModule):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.ops.rms_norm(x, self.weight, self.eps)
+
+    def extra_repr(self) -> str:
+        return f"{len(self.weight)}, eps={self.eps}"
+
+
+class LayerNorm(OpsModule):
+    """`RMSNorm` of `x - mean(x)`, plus a bias."""
+
+    def __init__(self, size: int, eps: float) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(size))
+        self.bias = nn.Parameter(torch.zeros(size))
+        self.eps = eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.ops.layer_norm(x, self.weight, self.bias, self.eps)
 
     def extra_repr(self) -> str:
         return f"{len(self.weight)}, eps={self.eps}"

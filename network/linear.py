@@ -256,19 +256,26 @@ def matrix_of(linear: nn.Linear) -> Tensor | PackedMatrix:
     return linear.packed_matrix() if isinstance(linear, PackedLinear) else linear.weight
 
 
+def plain_lora_factors(linear: nn.Module) -> list[peft.LoraFactors] | None:
+    """Return the active adapters of a LoRA layer that only adds their products to its base layer's, or else None."""
+    if not peft.is_lora_linear(linear) or not peft.only_adds_factors(linear) or is_hooked(linear):
+        return None
+    adapters = peft.active_factors(linear)
+    is_plain = all(is_unmodified(adapter.a) and is_unmodified(adapter.b) for adapter in adapters)
+    return adapters if is_plain else None
+
+
 def project(linear: nn.Module, x: Tensor) -> Tensor:
     """Return `linear(x)`. Plain LoRA on a bf16 input is computed on the kernels, as autocast would round it.
 
     PEFT's own float32 copies of each input and output take a tenth of a training step on a CPU, and 1 GB.
     """
-    if x.dtype != torch.bfloat16 or not peft.is_lora_linear(linear):
+    adapters = plain_lora_factors(linear) if x.dtype == torch.bfloat16 else None
+    if adapters is None:
         return linear(x)
     layer: peft.PeftLayer = linear
     ops = getattr(layer.base_layer, "ops", OpsModule.ops)
-    adapters = peft.active_factors(layer)
-    factors = [factor for adapter in adapters for factor in (adapter.a, adapter.b)]
-    is_ordinary = peft.only_adds_factors(layer) and not is_hooked(layer) and all(map(is_unmodified, factors))
-    if not (is_ordinary and ops.has_cpu_kernels_for(x, *(factor.weight for factor in factors))):
+    if not ops.has_cpu_kernels_for(x, *(factor.weight for adapter in adapters for factor in (adapter.a, adapter.b))):
         return linear(x)
 
     result = layer.base_layer(x)

@@ -11,10 +11,16 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from ..cache.layers import LatentLayer, LayerGroup, Segment
 from ..cache.static_step import LayerStep
 from ..configuration_kimi_k3 import KimiK3TextConfig
+from ..internals.torch import is_being_traced, is_hooked
 from ..internals.transformers import attention_implementation
-from ..ops.reference_mla import group_rows, ungroup_rows, visible_keys
-from .layers import RMSNorm
-from .linear import OpsModule, is_unmodified, matrix_of, project, projection
+from ..ops.backends import needs_gradients
+from ..ops.reference_dsa import attend_with_picks, picked_keys
+from ..ops.reference_mla import group_mask, group_rows, ungroup_rows, visible_keys
+from .absorption import Absorption
+from .indexer import Indexer, IndexQueries
+from .key_blocks import Expanded, KeyBlocks
+from .layers import RMSNorm, is_plain
+from .linear import OpsModule, is_unmodified, project, projection
 from .sequences import Sequences
 
 LATENT_NORM_EPS = 1e-6  # The released code ignores `rms_norm_eps` for the two norms of MLA.
@@ -28,6 +34,11 @@ class QuerySpan(NamedTuple):
 
     num_queries: int
     latents: Tensor
+    picks: Tensor | None = None  # With these, `[batch, queries, index_topk]`, each query attends to its own alone.
+
+    @property
+    def has_earlier_keys(self) -> bool:
+        return self.num_queries < self.latents.shape[1]
 
 
 class LatentAttention(OpsModule):
@@ -38,6 +49,9 @@ class LatentAttention(OpsModule):
 
     A head's key is its own "nope" part, from `kv_b_proj`, followed by a "rope" part that all heads share. In spite
     of the names, K3 rotates neither.
+
+    In K3.1 the softmax runs only over the tokens that the `indexer` picks. Its keys are cached with the latents, as
+    more channels of the same rows.
     """
 
     is_causal = True
@@ -69,6 +83,7 @@ class LatentAttention(OpsModule):
         if self.use_output_gate:
             self.g_proj = projection(hidden_size, self.num_heads * self.v_head_dim)
         self.o_proj = projection(self.num_heads * self.v_head_dim, hidden_size)
+        self.indexer = None if config.dsa_config is None else Indexer(config)
 
     def forward(
         self,
@@ -86,7 +101,8 @@ class LatentAttention(OpsModule):
             segments = layer_cache.segments(hidden_states.shape[1])
         querying = hidden_states[:, -1:] if last_only and len(segments) <= 1 else hidden_states
         if self.q_lora_rank:
-            query = project(self.q_b_proj, self.q_a_layernorm(project(self.q_a_proj, querying)))
+            query_latent = self.q_a_layernorm(project(self.q_a_proj, querying))
+            query = project(self.q_b_proj, query_latent)
         else:
             query = project(self.q_proj, querying)
         query = query.unflatten(-1, (self.num_heads, self.qk_head_dim))
@@ -94,11 +110,16 @@ class LatentAttention(OpsModule):
         compressed = project(self.kv_a_proj_with_mqa, hidden_states)
         latent, shared_key = compressed.split([self.kv_lora_rank, self.qk_rope_head_dim], dim=-1)
         new_latents = [self.kv_a_layernorm(latent), shared_key]
+        if self.indexer is not None:
+            new_latents.append(self.indexer.compute_keys(hidden_states))
 
         if isinstance(layer_cache, LayerStep):
-            output, weights = self.step(query, new_latents, layer_cache)
+            index_queries = None if self.indexer is None else self.indexer.compute_queries(querying, query_latent)
+            output, weights = self.step(query, new_latents, index_queries, layer_cache)
         else:
             spans = self.extend_caches(new_latents, segments, query.shape[1])
+            if self.indexer is not None:
+                spans = self.pick(self.indexer, spans, querying, query_latent, sequences)
             output, weights = self.attend_to_spans(query, spans, sequences)
 
         output = output.flatten(2)
@@ -108,57 +129,103 @@ class LatentAttention(OpsModule):
 
     # The two forms of the same attention
 
-    def attend_expanded(self, query: Tensor, latents: Tensor, sequences: Sequences) -> Attended:
-        """Expand the latents into each head's keys and values, which suits a prompt."""
+    def expand(self, latents: Tensor) -> Expanded:
         latent, shared_key = latents.split([self.kv_lora_rank, self.qk_rope_head_dim], dim=-1)
         expanded = project(self.kv_b_proj, latent).unflatten(-1, (self.num_heads, -1))
         own_key, value = expanded.split([self.qk_nope_head_dim, self.v_head_dim], dim=-1)
-        key = torch.cat([own_key, shared_key.unsqueeze(2).expand(-1, -1, self.num_heads, -1)], dim=-1)
-        return self.attend(query, key, value, sequences)
+        return Expanded(own_key, shared_key, value)
 
-    def attend_absorbed(self, query: Tensor, spans: Sequence[QuerySpan], sequences: Sequences) -> Attended:
-        """Absorb `kv_b_proj` into the query and the output, and attend to the latents, which suits decoding."""
-        kv_b = matrix_of(self.kv_b_proj)
-        absorbed = self.ops.absorb_query(query, kv_b, self.qk_nope_head_dim)
-        by_span = absorbed.split([span.num_queries for span in spans], dim=1)
+    def attend_expanded(self, query: Tensor, span: QuerySpan, sequences: Sequences) -> Attended:
+        """Expand the latents into each head's keys and values, which suits a prompt."""
+        if not (span.has_earlier_keys and self.can_expand_in_blocks(query, span.latents)):
+            expanded = self.expand(span.latents)
+            return self.attend(query, expanded.whole_key(), expanded.value, span.picks, sequences)
+        blocks = KeyBlocks(self.ops, self.expand, self.v_head_dim, self.scaling)
+        if span.picks is None:
+            return blocks.attend(query, span.latents, sequences), None
+        return blocks.attend_to_picks(query, span.latents, span.picks), None
+
+    def can_expand_in_blocks(self, query: Tensor, latents: Tensor) -> bool:
+        """Autograd would keep every block, and a hook may read or change particular positions."""
+        if not self.uses_own_ops or is_being_traced() or is_hooked(self.kv_b_proj):
+            return False
+        return not needs_gradients(query, latents, *self.kv_b_proj.parameters())
+
+    def absorption(self) -> Absorption | None:
+        return Absorption.of(self.kv_b_proj, self.ops, self.qk_nope_head_dim)
+
+    def attend_absorbed(
+        self, query: Tensor, spans: Sequence[QuerySpan], sequences: Sequences, absorption: Absorption
+    ) -> Attended:
+        """Absorb `kv_b_proj` into the query and the output, and attend to the latents, for decoding or picks."""
+        by_span = absorption.absorb_query(query).split([span.num_queries for span in spans], dim=1)
         results = [
-            self.attend(own, span.latents.unsqueeze(2), self.kv_lora_rank, sequences)
+            self.attend(own, span.latents.unsqueeze(2), self.kv_lora_rank, span.picks, sequences)
             for own, span in zip(by_span, spans, strict=True)
         ]
         mixed_latents, weights = self.join(results)
-        return self.ops.expand_values(mixed_latents, kv_b, self.qk_nope_head_dim), weights
+        return absorption.expand_values(mixed_latents), weights
 
     def can_step(self) -> bool:
-        return is_unmodified(self.kv_b_proj)
+        return is_unmodified(self.kv_b_proj) and (self.indexer is None or is_plain(self.indexer, Indexer))
 
-    def step(self, query: Tensor, new_latents: Sequence[Tensor], step: LayerStep) -> Attended:
+    def step(
+        self, query: Tensor, new_latents: Sequence[Tensor], index_queries: IndexQueries | None, step: LayerStep
+    ) -> Attended:
         """Do `attend_absorbed` for a static step, and write the new tokens' latents into the caches."""
-        kv_b = matrix_of(self.kv_b_proj)
-        absorbed = self.ops.absorb_query(query.reshape(-1, 1, *query.shape[2:]), kv_b, self.qk_nope_head_dim)
-        latent, shared_key = (part.flatten(0, 1).unsqueeze(1) for part in new_latents)
-        mixed_latents, *_ = self.ops.attend_to_latents(
-            absorbed, latent, shared_key, step.tensors, step.key_mask, self.scaling, step.addresses
-        )
-        output = self.ops.expand_values(mixed_latents, kv_b, self.qk_nope_head_dim)
-        return output.reshape(*query.shape[:3], -1), None
+        absorption = self.absorption()
+        assert absorption is not None
+        absorbed = absorption.absorb_query(one_token_each(query))
+        new_parts = list(map(one_token_each, new_latents))
+        if self.indexer is None or index_queries is None:
+            latent, shared_key = new_parts
+            mixed_latents, *_ = self.ops.attend_to_latents(
+                absorbed, latent, shared_key, step.tensors, step.key_mask, self.scaling, step.addresses
+            )
+        else:
+            index_query, head_weights = map(one_token_each, index_queries)
+            mixed_latents, *_ = self.ops.attend_to_picked_latents(
+                absorbed,
+                index_query,
+                head_weights,
+                new_parts,
+                step.tensors,
+                step.key_mask,
+                self.indexer.index_topk,
+                self.scaling,
+                step.addresses,
+            )
+        return absorption.expand_values(mixed_latents).reshape(*query.shape[:3], -1), None
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor | int, sequences: Sequences) -> Attended:
-        """Run the `attention` op, which describes the shapes. An int `value` means that many first channels of `key`.
+    @property
+    def uses_own_ops(self) -> bool:
+        """Whether attention is "sdpa". Any other implementation is called through transformers, with a whole mask."""
+        return attention_implementation(self.config) == "sdpa"
 
-        Any implementation but "sdpa" gets a whole mask.
-        """
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor | int, picks: Tensor | None, sequences: Sequences
+    ) -> Attended:
+        """The `attention` op describes the shapes. An int `value` means that many first channels of `key`."""
         tokens = query.shape[1]
-        first_keys = None if sequences.first_keys is None else sequences.first_keys[:, -tokens:]
-        implementation = attention_implementation(self.config)
-        if implementation == "sdpa":
-            return self.ops.attention(query, key, value, sequences.key_mask, first_keys, self.scaling), None
+        first_keys = sequences.last_first_keys(tokens)
+        if self.uses_own_ops:
+            if picks is None:
+                return self.ops.attention(query, key, value, sequences.key_mask, first_keys, self.scaling), None
+            if isinstance(value, int):
+                return self.ops.attend_to_picks(query, key.squeeze(2), picks, value, self.scaling), None
+            return attend_with_picks(query, key, value, picks, self.scaling), None
 
-        interface = ALL_ATTENTION_FUNCTIONS.get_interface(implementation, eager_attention)
+        interface = ALL_ATTENTION_FUNCTIONS.get_interface(attention_implementation(self.config), eager_attention)
         if isinstance(value, int):
             value = key[..., :value]
-        is_visible = visible_keys(query, key, sequences.key_mask, first_keys)
-        mask = torch.where(is_visible, 0.0, -torch.inf).to(query.dtype)
-        rows = group_rows(query, key.shape[2])
+        _, num_keys, num_groups, _ = key.shape
+        keys = slice(0, num_keys)
+        if picks is None:
+            is_visible = visible_keys(slice(num_keys - tokens, num_keys), keys, sequences.key_mask, first_keys, query)
+        else:
+            is_visible = picked_keys(picks, keys)
+        mask = torch.where(group_mask(is_visible, query, num_groups), 0.0, -torch.inf).to(query.dtype)
+        rows = group_rows(query, num_groups)
         output, weights = interface(
             self, rows, key.transpose(1, 2), value.transpose(1, 2), mask, scaling=self.scaling, is_causal=False
         )
@@ -181,33 +248,61 @@ class LatentAttention(OpsModule):
             for own, span in segments
         ]
 
+    def pick(
+        self, indexer: Indexer, spans: Sequence[QuerySpan], querying: Tensor, query_latent: Tensor, sequences: Sequences
+    ) -> list[QuerySpan]:
+        """Take the index keys out of the spans' latents, and give picks to each span that needs them."""
+        queries = None
+        picked_spans = []
+        start = 0
+        for span in spans:
+            latents, keys = span.latents.split([self.kv_lora_rank + self.qk_rope_head_dim, indexer.head_dim], dim=-1)
+            picks = None
+            # A short prompt keeps every token. A step always picks, since its recording must serve longer contexts too.
+            if keys.shape[1] > indexer.index_topk or self.is_absorbing_cheaper(span) or not is_plain(indexer, Indexer):
+                queries = queries or indexer.compute_queries(querying, query_latent)
+                picks = indexer(queries.within(slice(start, start + span.num_queries)), keys, sequences)
+            picked_spans.append(QuerySpan(span.num_queries, latents, picks))
+            start += span.num_queries
+        return picked_spans
+
     def attend_to_spans(self, query: Tensor, spans: Sequence[QuerySpan], sequences: Sequences) -> Attended:
         """Use the cheaper form for each span. Neighbours that absorb `kv_b_proj` share one reading of it."""
+        absorption = self.absorption()
+
+        def should_absorb(span: QuerySpan) -> bool:
+            is_sparse = span.picks is not None and self.uses_own_ops
+            return absorption is not None and (is_sparse or self.is_absorbing_cheaper(span))
+
         results = []
         start = 0
-        for absorbs, neighbours in itertools.groupby(spans, key=self.should_absorb):
+        for absorbs, neighbours in itertools.groupby(spans, key=should_absorb):
             run = list(neighbours)
             for batch in [run] if absorbs else [[span] for span in run]:
                 end = start + sum(span.num_queries for span in batch)
-                if absorbs:
-                    results.append(self.attend_absorbed(query[:, start:end], batch, sequences))
+                if absorbs and absorption is not None:
+                    results.append(self.attend_absorbed(query[:, start:end], batch, sequences, absorption))
                 else:
-                    results.append(self.attend_expanded(query[:, start:end], batch[0].latents, sequences))
+                    results.append(self.attend_expanded(query[:, start:end], batch[0], sequences))
                 start = end
         return self.join(results)
 
-    def should_absorb(self, span: QuerySpan) -> bool:
-        """Tell whether attending to a cached latent is less work than expanding it."""
+    def is_absorbing_cheaper(self, span: QuerySpan) -> bool:
+        """Tell whether attending to a cached latent with all the queries is less work than expanding it."""
         # Both count the multiplications for one head and one cached token.
         absorbed_extra = span.num_queries * 2 * (self.kv_lora_rank - self.qk_nope_head_dim)
         expansion = self.kv_lora_rank * (self.qk_nope_head_dim + self.v_head_dim)
-        has_earlier_keys = span.num_queries < span.latents.shape[1]
-        return has_earlier_keys and absorbed_extra < expansion and is_unmodified(self.kv_b_proj)
+        return span.has_earlier_keys and absorbed_extra < expansion
 
     def join(self, results: Sequence[Attended]) -> Attended:
         if len(results) == 1:
             return results[0]
         return self.ops.join_tokens([output for output, _ in results]), None
+
+
+def one_token_each(x: Tensor) -> Tensor:
+    """Make each token of `[batch, tokens, ...]` a sequence of its own, as a group of caches has them in one row."""
+    return x.flatten(0, 1).unsqueeze(1)
 
 
 def eager_attention(

@@ -68,6 +68,10 @@ class Sequences:
         token_mask, starts, key_mask, first_keys = (None if tensor is None else tensor.to(device) for tensor in tensors)
         return Sequences(token_mask, starts, key_mask, first_keys, self.is_static and device.type == "cuda")
 
+    def last_first_keys(self, num_queries: int) -> Tensor | None:
+        """Return `first_keys` for the pass's last tokens."""
+        return None if self.first_keys is None else self.first_keys[:, -num_queries:]
+
     def within(self, span: slice) -> "Sequences":
         """Keep what KDA needs for some of the tokens of a pass with a cache, which is never packed."""
         return self if self.token_mask is None else Sequences(token_mask=self.token_mask[:, span])

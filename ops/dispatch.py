@@ -13,7 +13,7 @@ from torch import Tensor
 from ..internals.torch import is_any_autocast_enabled
 from ..weights.banks import Bank, FloatBank, FrozenBank, StackedBank
 from ..weights.formats import Format, PackedMatrix
-from . import reference, reference_kda, reference_mla
+from . import reference, reference_dsa, reference_kda, reference_mla
 from .backends import KERNEL_DTYPES, Backend, Op, logger, needs_gradients
 from .cpu_backend import CpuBackend, cpu_kernels
 from .gradients import ExpertProduct, Product
@@ -165,6 +165,9 @@ class Ops:
     def rms_norm(self, x: Tensor, weight: Tensor | float, eps: float) -> Tensor:
         return self.choose(reference.rms_norm, x, weight)(x, weight, eps)
 
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        return self.choose(reference.layer_norm, x, weight, bias)(x, weight, bias, eps)
+
     def gated_activation(self, gate: Tensor, up: Tensor, gate_limit: float | None, up_limit: float | None) -> Tensor:
         return self.choose(reference.gated_activation, gate, up)(gate, up, gate_limit, up_limit)
 
@@ -301,6 +304,21 @@ class Ops:
             return reference_mla.attention(query, key, value, key_mask, first_keys, scale)
         return self.choose(reference_mla.attention, query, key, value)(query, key, value, key_mask, first_keys, scale)
 
+    def attend_to_block(
+        self,
+        query: Tensor,
+        own_key: Tensor,
+        shared_key: Tensor,
+        value: Tensor,
+        running: reference_mla.RunningAttention,
+        key_mask: Tensor | None,
+        first_keys: Tensor | None,
+        first_query: int,
+        scale: float,
+    ) -> None:
+        operands = query, own_key, shared_key, value, *running
+        self.choose(reference_mla.attend_to_block, *operands)(*operands, key_mask, first_keys, first_query, scale)
+
     def attend_to_latents(
         self,
         query: Tensor,
@@ -313,6 +331,38 @@ class Ops:
     ) -> tuple[Tensor, ...]:
         chosen = self.choose(reference_mla.attend_to_latents, query, latent, shared_key)
         return chosen(query, latent, shared_key, caches, key_mask, scale, addresses)
+
+    # Sparse attention
+
+    def pick_keys(
+        self,
+        index_query: Tensor,
+        head_weights: Tensor,
+        index_keys: Tensor,
+        key_mask: Tensor | None,
+        first_keys: Tensor | None,
+        top_k: int,
+    ) -> Tensor:
+        operands = index_query, head_weights, index_keys
+        return self.choose(reference_dsa.pick_keys, *operands)(*operands, key_mask, first_keys, top_k)
+
+    def attend_to_picks(self, query: Tensor, latents: Tensor, picks: Tensor, rank: int, scale: float) -> Tensor:
+        return self.choose(reference_dsa.attend_to_picks, query, latents)(query, latents, picks, rank, scale)
+
+    def attend_to_picked_latents(
+        self,
+        query: Tensor,
+        index_query: Tensor,
+        head_weights: Tensor,
+        new_parts: Sequence[Tensor],
+        caches: Sequence[Tensor],
+        key_mask: Tensor | None,
+        top_k: int,
+        scale: float,
+        addresses: Tensor | None,
+    ) -> tuple[Tensor, ...]:
+        chosen = self.choose(reference_dsa.attend_to_picked_latents, query, index_query, head_weights, *new_parts)
+        return chosen(query, index_query, head_weights, new_parts, caches, key_mask, top_k, scale, addresses)
 
     # Checksums
 

@@ -1,7 +1,7 @@
 """The ops in plain, differentiable torch. They are the specification that every kernel is tested against.
 
 This file has the products, the ops on single rows, and routing. `reference_kda.py` and `reference_mla.py` have the ops
-of the two kinds of attention. All three use these letters for shapes:
+of the two kinds of attention, and `reference_dsa.py` those that K3.1 adds. They all use these letters for shapes:
 
     B  sequences in the batch        D  channels of a token            I  inputs of a matrix, which is `[O, I]`
     T  tokens of this call           H  heads                          O  outputs of a matrix
@@ -140,6 +140,11 @@ def rms_norm(x: Tensor, weight: Tensor | float, eps: float) -> Tensor:
     x_float = x.float()
     inverse_rms = torch.rsqrt(x_float.square().mean(-1, keepdim=True) + eps)
     return (x_float * inverse_rms * weight).to(x.dtype)
+
+
+def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+    """Return `rms_norm(x - mean(x)) + bias`, computed in float32, in the dtype of `x`."""
+    return F.layer_norm(x.float(), weight.shape, weight.float(), bias.float(), eps).to(x.dtype)
 
 
 def gated_activation(gate: Tensor, up: Tensor, gate_limit: float | None, up_limit: float | None) -> Tensor:

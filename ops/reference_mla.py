@@ -7,15 +7,20 @@ first absorbed into the query, and the value rows are applied to its result.
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..internals.torch import is_being_traced
 from ..weights.formats import PackedMatrix
-from .backends import refuse_capture
+from .backends import needs_gradients, refuse_capture
 
 MAX_MASKED_QUERIES = 1024  # Only so many attend at a time, so that no mask grows with the square of a prompt.
+KEY_BLOCK = 1024  # A long context is taken so many keys at a time, so that a pass's memory does not grow with it.
+MAX_SCORES = 1 << 23  # Plain torch holds about this many scores at a time.
+LOWEST_LOG_SUM = -3e38  # This stands for no keys. It is finite, because the difference of two infinities is NaN.
 
 
 def write_last(target: Tensor, parts: Sequence[Tensor]) -> None:
@@ -58,34 +63,79 @@ def ungroup_rows(rows: Tensor, num_tokens: int) -> Tensor:
     return rows.unflatten(2, (num_tokens, -1)).transpose(1, 2).flatten(2, 3)
 
 
-def visible_keys(query: Tensor, key: Tensor, key_mask: Tensor | None, first_keys: Tensor | None) -> Tensor:
-    """Return the mask of `attention` for the rows of `group_rows`, as `[B or 1, 1, T * H / G, S]`."""
-    _, num_tokens, num_heads, _ = query.shape
-    _, num_keys, num_groups, _ = key.shape
-    key_positions = torch.arange(num_keys, device=key.device)
-    query_positions = key_positions[None, -num_tokens:, None]
+def visible_keys(
+    queries: slice, keys: slice, key_mask: Tensor | None, first_keys: Tensor | None, like: Tensor
+) -> Tensor:
+    """Tell which of the keys at these positions each query sees, as `[B or 1, queries, keys]` on `like`'s device.
+
+    A query sees the earlier keys that are not padding, back to its entry in `first_keys [B, queries]` if there is one.
+    It always sees itself, even if it is padding. `key_mask` starts at position 0.
+    """
+    key_positions = torch.arange(keys.start, keys.stop, device=like.device)
+    query_positions = torch.arange(queries.start, queries.stop, device=like.device)[None, :, None]
     is_visible = key_positions < query_positions
     if key_mask is not None:
-        is_visible = is_visible & key_mask[:, None]
+        is_visible = is_visible & key_mask[:, None, keys]
     if first_keys is not None:
         is_visible = is_visible & (key_positions >= first_keys[..., None])
-    is_visible = is_visible | (key_positions == query_positions)
-    return is_visible.repeat_interleave(num_heads // num_groups, dim=1).unsqueeze(1)
+    return is_visible | (key_positions == query_positions)
+
+
+def group_mask(is_visible: Tensor, query: Tensor, num_groups: int) -> Tensor:
+    """Turn a mask `[B, T, S]` into one for the rows of `group_rows`, `[B, 1, T * H / G, S]`."""
+    return is_visible.repeat_interleave(query.shape[2] // num_groups, dim=1).unsqueeze(1)
+
+
+def slabs_of(count: int, max_size: int) -> list[slice]:
+    """Cut `range(count)` into parts. torch.compile gets one part, or it would compile again for every length."""
+    if torch.compiler.is_compiling():
+        return [slice(0, count)]
+    return [slice(start, min(start + max_size, count)) for start in range(0, count, max_size)]
+
+
+def shifted(span: slice, offset: int) -> slice:
+    return slice(span.start + offset, span.stop + offset)
 
 
 def attention(
     query: Tensor, key: Tensor, value: Tensor | int, key_mask: Tensor | None, first_keys: Tensor | None, scale: float
 ) -> Tensor:
-    """Return causal attention, `softmax(scale * query @ key.T) @ value`, as `[B, T, H, V]`.
+    """Return `softmax(scale * query @ key.T) @ value` over the `visible_keys`, as `[B, T, H, V]`.
 
     `query [B, T, H, K]` belongs to the last T positions of `key [B, S, G, K]` and `value [B, S, G, V]`. Each run of
     H / G heads shares a head of keys. A number for `value` means that many first channels of the keys.
-
-    A query sees the earlier keys that are not padding, back to its entry in `first_keys [B, T]` if there is one. It
-    always sees itself, even if it is padding.
     """
-    _, num_tokens, num_heads, key_dim = query.shape
+    _, num_tokens, num_heads, _ = query.shape
     _, num_keys, num_groups, _ = key.shape
+    num_cached = num_keys - num_tokens
+
+    # One token sees every key. torch's own causal mask fits only if row i and key i are the same token.
+    fits_causal_mask = not num_cached and num_heads == num_groups
+    if key_mask is None and first_keys is None and (num_tokens == 1 or fits_causal_mask):
+        return fused_attention(query, key, value, None, scale)
+
+    values = key[..., :value] if isinstance(value, int) else value
+    if not is_being_traced() and num_cached > KEY_BLOCK and not needs_gradients(query, key, values):
+        running = RunningAttention.empty(query, values.shape[-1])
+        for keys in slabs_of(num_keys, KEY_BLOCK):
+            is_visible = visible_keys(slice(num_cached, num_keys), keys, key_mask, first_keys, query)
+            add_keys(running, query, key[:, keys], values[:, keys], is_visible, scale)
+        return running.output.to(query.dtype)
+
+    outputs = []
+    for tokens in slabs_of(num_tokens, MAX_MASKED_QUERIES):
+        keys = slice(0, num_cached + tokens.stop)
+        own_first_keys = None if first_keys is None else first_keys[:, tokens]
+        is_visible = visible_keys(shifted(tokens, num_cached), keys, key_mask, own_first_keys, query)
+        own_value = value if isinstance(value, int) else value[:, keys]
+        outputs.append(fused_attention(query[:, tokens], key[:, keys], own_value, is_visible, scale))
+    return torch.cat(outputs, dim=1)
+
+
+def fused_attention(query: Tensor, key: Tensor, value: Tensor | int, is_visible: Tensor | None, scale: float) -> Tensor:
+    """Do `attention` through torch's own kernel, with a mask `[B, T, S]`, or else with torch's causal one."""
+    num_tokens = query.shape[1]
+    num_groups = key.shape[2]
     if isinstance(value, int):
         value_dim = value
         value = key
@@ -93,40 +143,86 @@ def attention(
         value_dim = value.shape[-1]
 
     # With equal widths torch takes its fused kernel, which never holds all the scores at once.
-    width = max(key_dim, value_dim)
+    width = max(key.shape[-1], value_dim)
     query, key, value = (_pad_channels(x, width) for x in (query, key, value))
-
-    # One token sees every key. torch's own causal mask fits only if row i and key i are the same token.
-    fits_causal_mask = num_tokens == num_keys and num_heads == num_groups
-    needs_mask = key_mask is not None or first_keys is not None or not (num_tokens == 1 or fits_causal_mask)
-    chunk_size = MAX_MASKED_QUERIES if needs_mask else num_tokens
-    num_cached = num_keys - num_tokens
-
-    outputs = []
-    for start in range(0, num_tokens, chunk_size):
-        tokens = slice(start, start + chunk_size)
-        keys = slice(min(num_keys, num_cached + tokens.stop))
-        chunk = query[:, tokens]
-        mask = None
-        if needs_mask:
-            chunk_key_mask = None if key_mask is None else key_mask[:, keys]
-            chunk_first_keys = None if first_keys is None else first_keys[:, tokens]
-            mask = visible_keys(chunk, key[:, keys], chunk_key_mask, chunk_first_keys)
-        rows = F.scaled_dot_product_attention(
-            group_rows(chunk, num_groups),
-            key[:, keys].transpose(1, 2),
-            value[:, keys].transpose(1, 2),
-            mask,
-            is_causal=num_tokens > 1 and not needs_mask,
-            scale=scale,
-        )
-        outputs.append(ungroup_rows(rows[..., :value_dim], chunk.shape[1]))
-    return torch.cat(outputs, dim=1)
+    rows = F.scaled_dot_product_attention(
+        group_rows(query, num_groups),
+        key.transpose(1, 2),
+        value.transpose(1, 2),
+        None if is_visible is None else group_mask(is_visible, query, num_groups),
+        is_causal=is_visible is None and num_tokens > 1,
+        scale=scale,
+    )
+    return ungroup_rows(rows[..., :value_dim], num_tokens)
 
 
 def _pad_channels(x: Tensor, width: int) -> Tensor:
     """Append zeros to the last dimension if it is narrower than `width`."""
     return F.pad(x, (0, width - x.shape[-1])) if x.shape[-1] < width else x
+
+
+# Attention over one block of keys after another
+
+
+class RunningAttention(NamedTuple):
+    """Attention over the keys so far, in float32: its `output [B, T, H, V]`, and `log(sum(exp(scores)))`."""
+
+    output: Tensor
+    log_sums: Tensor
+
+    @classmethod
+    def empty(cls, query: Tensor, value_dim: int) -> "RunningAttention":
+        output = query.new_zeros(*query.shape[:3], value_dim, dtype=torch.float32)
+        return cls(output, output.new_full(query.shape[:3], LOWEST_LOG_SUM))
+
+
+def add_keys(
+    running: RunningAttention, query: Tensor, key: Tensor, value: Tensor, is_visible: Tensor, scale: float
+) -> None:
+    """Add more keys to `running`, in place. The shapes are those of `attention`, and the mask is `[B or 1, T, S]`."""
+    batch, num_tokens, num_heads, _ = query.shape
+    _, num_keys, num_groups, _ = key.shape
+    key = key.float().transpose(1, 2)
+    value = value.float().transpose(1, 2)
+    for tokens in slabs_of(num_tokens, max(1, MAX_SCORES // (batch * num_heads * num_keys))):
+        count = tokens.stop - tokens.start
+        scores = (group_rows(query[:, tokens].float() * scale, num_groups) @ key.mT).float()
+        scores.masked_fill_(~group_mask(is_visible[:, tokens], query, num_groups), -torch.inf)
+        old_log_sums = group_rows(running.log_sums[:, tokens, :, None], num_groups)
+        log_sums = torch.logaddexp(old_log_sums, scores.logsumexp(-1, keepdim=True))
+        mixed = scores.sub_(log_sums).exp_() @ value
+        kept_share = ungroup_rows((old_log_sums - log_sums).exp(), count)
+        running.output[:, tokens] = kept_share * running.output[:, tokens] + ungroup_rows(mixed, count)
+        running.log_sums[:, tokens] = ungroup_rows(log_sums, count).squeeze(-1)
+
+
+def join_keys(own_key: Tensor, shared_key: Tensor) -> Tensor:
+    """Follow each head's own key `[B, S, H, nope_dim]` with the part `[B, S, rope]` that all heads share."""
+    return torch.cat([own_key, shared_key.unsqueeze(2).expand(-1, -1, own_key.shape[2], -1)], dim=-1)
+
+
+def attend_to_block(
+    query: Tensor,
+    own_key: Tensor,
+    shared_key: Tensor,
+    value: Tensor,
+    output: Tensor,
+    log_sums: Tensor,
+    key_mask: Tensor | None,
+    first_keys: Tensor | None,
+    first_query: int,
+    scale: float,
+) -> tuple[Tensor, Tensor]:
+    """Add a block of S expanded keys to a `RunningAttention`, in place, and return that. It has no gradient.
+
+    The keys come in the two parts that `join_keys` takes, and `value` is `[B, S, H, V]`. `key_mask` is the block's own.
+    `first_query`, which is the first query's position, and `first_keys` count from the block's first key. They may lie
+    outside the block on either side. With bf16 values, a kernel may round the softmax's weights to bf16.
+    """
+    queries = slice(first_query, first_query + query.shape[1])
+    is_visible = visible_keys(queries, slice(0, value.shape[1]), key_mask, first_keys, query)
+    add_keys(RunningAttention(output, log_sums), query, join_keys(own_key, shared_key), value, is_visible, scale)
+    return output, log_sums
 
 
 def attend_to_latents(
