@@ -1,4 +1,4 @@
-"""Kimi-K3 as transformers models. `network/` has the layers, and docs/architecture.md follows a token through them."""
+"""Kimi-K3 and K3.1 as transformers models. `network/` has the layers, and docs/architecture.md follows a token."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, cast
@@ -123,6 +123,8 @@ class KimiK3Model(KimiK3PreTrainedModel):
         layers = cast("Sequence[KimiK3DecoderLayer]", self.layers)
         last_layer = layers[-1]
         for layer in layers:
+            if self.runtime.on_layer is not None:
+                self.runtime.on_layer(layer.layer_idx, hidden_states.shape[1], context)
             layer_context = context
             if self.runtime.spans_devices:
                 *residual_blocks, hidden_states = move_pass([*residual_blocks, hidden_states], layer.device)

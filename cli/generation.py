@@ -11,8 +11,9 @@ from transformers import BatchFeature
 
 from ..chat.images import LazyImage
 from ..server.defaults import GenerationSettings
+from .progress import PromptProgress
 from .source import find_checkpoint, load_model_from_args, load_processor, read_config
-from .streaming import ReplyPrinter, prompt_progress
+from .streaming import ReplyPrinter
 
 DEFAULT_MAX_NEW_TOKENS = 4096
 
@@ -129,8 +130,8 @@ class Assistant:
         suppressed_ids = [*(self.model.generation_config.suppress_tokens or ()), *unspellable_ids]
 
         with (
-            prompt_progress(self.model, len(token_ids)) as end_progress,
-            ReplyPrinter(parser, on_token=end_progress) as printer,
+            PromptProgress(self.model, len(token_ids)) as progress,
+            ReplyPrinter(parser, on_token=progress.close) as printer,
         ):
             self.model.generate(
                 input_ids,

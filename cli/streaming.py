@@ -1,47 +1,16 @@
-"""What the terminal shows during `generate`: a progress bar for the prompt, and then the reply as it grows."""
+"""Printing a reply as it grows."""
 
-import contextlib
 import json
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, Self
+from collections.abc import Callable, Iterable
+from typing import Self
 
-from torch import Tensor, nn
-from tqdm import tqdm
-from transformers import PreTrainedModel
+from torch import Tensor
 
 from ..chat.reply_parser import Delta, ReplyParser
 
-BAR_FORMAT = "Reading the prompt: {percentage:3.0f}%|{bar}| {elapsed}, {remaining} left"
-BAR_DELAY_SECONDS = 2
 ANSI_DIM = "\x1b[2m"
 ANSI_RESET = "\x1b[0m"
-
-
-@contextlib.contextmanager
-def prompt_progress(model: PreTrainedModel, prompt_length: int) -> Iterator[Callable[[], None]]:
-    """Show a bar over the layers and the prompt's chunks, if the prompt takes more than a moment.
-
-    It gives a function to call at the first new token. That ends the bar and removes its hooks, which slow decoding.
-    """
-    layers = model.base_model.layers[:-1]  # A hook on the last layer would make it compute every position.
-    with contextlib.ExitStack() as stack:
-        total = prompt_length * len(layers)
-        bar = tqdm(total=total, bar_format=BAR_FORMAT, delay=BAR_DELAY_SECONDS, leave=False, disable=None)
-        stack.enter_context(bar)
-
-        def advance(layer: nn.Module, args: tuple[Tensor, ...], kwargs: Mapping[str, Any], output: object) -> None:
-            hidden_states = args[0]
-            chunk_length = hidden_states.shape[1]
-            if bar.n == 0:
-                # A snapshot of an earlier prompt may have filled the cache with a part of this one.
-                num_reused = kwargs["context"].cache.get_seq_length() - chunk_length
-                bar.total = (prompt_length - num_reused) * len(layers)
-            bar.update(chunk_length)
-
-        for layer in layers:
-            stack.enter_context(layer.register_forward_hook(advance, with_kwargs=True))
-        yield stack.close
 
 
 class ReplyPrinter:

@@ -1,5 +1,6 @@
 """The one object that knows how a model is run: its budgets, its devices and its recorded steps."""
 
+import bisect
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -39,6 +40,9 @@ class Runtime:
         self.replayer = Replayer()
         self.spans_devices = False  # The layers are on several devices, so each pass hands its tensors on.
         self.is_closed = False
+        # It is called before each layer that runs in Python, with the layer's index and the pass's number of tokens.
+        # Unlike a hook, it changes nothing about how a call is cut, fused or replayed.
+        self.on_layer: Callable[[int, int, PassContext], None] | None = None
 
     # Changes to the model
 
@@ -105,7 +109,18 @@ class Runtime:
 
     def fits(self, lengths: Sequence[int]) -> bool:
         """Tell whether caches of these lengths fit the budgets together."""
-        return self.host_memory.fits(lengths) and self.gpu_memory.fits(lengths)
+        return self.fits_on_host(lengths) and self.gpu_memory.fits(lengths)
+
+    def fits_on_host(self, lengths: Sequence[int]) -> bool:
+        """Do `fits` for the host alone, which has nothing to hold if the GPUs' budgets cover every layer."""
+        is_left_to_gpus = self.gpu_memory.layer_devices == {"cuda"} and bool(self.gpu_memory.pools)
+        return is_left_to_gpus or self.host_memory.fits(lengths)
+
+    def longest_context(self, model: PreTrainedModel) -> int:
+        """Return the most tokens of a single sequence that the budgets hold, up to the model's own limit."""
+        self.open_gpu_memory(model)
+        lengths = range(1, model.config.max_position_embeddings + 1)
+        return bisect.bisect_left(lengths, True, key=lambda length: not self.fits([length]))
 
     def copies_experts(self, model: PreTrainedModel) -> bool:
         """Tell whether even the smallest pass may have to copy experts to a GPU."""
