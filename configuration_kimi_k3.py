@@ -26,6 +26,7 @@ NESTED_TEXT_TYPE = "kimi_linear"
 # A whole checkpoint has one of these two types. Only `dsa_config` tells the models apart, since K3.1 is met with both.
 K3_TYPE = "kimi_k3"
 K31_TYPE = "kimi_k31"
+WHOLE_TYPES = (K3_TYPE, K31_TYPE)
 K31_ARCHITECTURE = "KimiK31ForConditionalGeneration"  # Other engines choose their code by this name.
 
 MERGE_SIZE = 2  # A square of image patches with this side becomes one token.
@@ -218,7 +219,7 @@ class KimiK3TextConfig(PreTrainedConfig):
         config_dict, unused_kwargs = super().get_config_dict(pretrained_model_name_or_path, **kwargs)
         if "text_config" in config_dict:
             outer_config = config_dict
-            _nest_dsa_config(outer_config)
+            nest_dsa_config(outer_config)
             config_dict = dict(outer_config.pop("text_config"))
             for key in SHARED_KEYS:
                 value = outer_config.pop(key, None)
@@ -393,7 +394,7 @@ class KimiK3Config(PreTrainedConfig):
             config_dict["text_config"] = text_config
             config_dict["dtype"] = text_config.get("dtype")
         if config_dict.get("model_type") == K31_TYPE:
-            _nest_dsa_config(config_dict)
+            nest_dsa_config(config_dict)
             config_dict["model_type"] = cls.model_type  # transformers would warn of a type that is not the class's.
         _check_model_type(config_dict, cls.model_type)
         require("text_config" in config_dict, "text_config is missing")
@@ -449,7 +450,7 @@ def _choose_dsa_config(outer_config: dict[str, Any], nested: Any) -> Any:
     return dsa_config
 
 
-def _nest_dsa_config(config_dict: dict[str, Any]) -> None:
+def nest_dsa_config(config_dict: dict[str, Any]) -> None:
     """Move the `dsa_config` of a whole checkpoint's keys into their `text_config`."""
     require(isinstance(config_dict.get("text_config"), dict), "text_config is missing")
     text_config = config_dict["text_config"]

@@ -25,6 +25,7 @@ from .checkpoint.saving import save_adapter, save_checkpoint
 from .internals.peft import register_default_targets
 from .internals.transformers import LoadingHooks, clear_derived_flag, has_own_adapter
 from .network.experts import FloatExperts, PackedExperts
+from .network.indexer import Indexer
 from .network.initialization import initialize
 from .network.linear import PackedLinear, bind_ops
 from .network.moe import LatentMoE
@@ -264,6 +265,9 @@ class KimiK3PreTrainedModel(LoadingHooks):
             result = place(weights.tensors)
 
         weights.bind(self)  # If this came earlier, transformers would go through every expert.
+        for module in self.modules():
+            if isinstance(module, Indexer):  # transformers makes every float that it loads trainable.
+                module.requires_grad_(False)
         self.base_model.runtime.host_memory = weights.host_memory
         bind_ops(self, self.ops)
         return result

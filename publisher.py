@@ -201,9 +201,9 @@ def without_transformers_copy(owner: object) -> Iterator[None]:
             del vars(owner)[name]
 
 
-def auto_map(model_type: str) -> dict[str, str]:
+def auto_map(is_whole: bool) -> dict[str, str]:
     """Return the entries of config.json that name our classes, for a whole model or for a text-only one."""
-    if model_type != "kimi_k3":
+    if not is_whole:
         return {
             "AutoConfig": "configuration_kimi_k3.KimiK3TextConfig",
             "AutoModel": "modeling_kimi_k3.KimiK3Model",

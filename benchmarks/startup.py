@@ -1,8 +1,11 @@
 """Time the first token of `kimi-k3 generate` beside importing the parts of transformers that it needs.
 
-python benchmarks/startup.py
+With --load, time `from_pretrained` on a checkpoint instead, such as `hollow` or `hollow-k31`.
+
+python benchmarks/startup.py [--load FOLDER]
 """
 
+import argparse
 import statistics
 import subprocess
 import sys
@@ -14,6 +17,13 @@ COMMANDS = {
     "The first token": ["kimi-k3", "generate", "Who are you?"],
 }
 TIMED_ROUNDS = 5
+LOAD_SCRIPT = """
+import sys, time
+from kimi_k3 import KimiK3ForConditionalGeneration
+start = time.perf_counter()
+model = KimiK3ForConditionalGeneration.from_pretrained(sys.argv[1])
+print(time.perf_counter() - start)
+"""
 
 
 def seconds_to_first_byte(command: list[str]) -> float:
@@ -29,7 +39,18 @@ def seconds_to_first_byte(command: list[str]) -> float:
     return seconds
 
 
-def main() -> None:
+def seconds_to_load(folder: str) -> float:
+    """Load a checkpoint in a new process, and return how long that took once the package was imported."""
+    return float(subprocess.check_output([sys.executable, "-c", LOAD_SCRIPT, folder]))
+
+
+def time_loading(folder: str) -> None:
+    seconds_to_load(folder)  # This run only warms the caches.
+    times = [seconds_to_load(folder) for _ in range(TIMED_ROUNDS)]
+    print(f"Loading {folder}: {statistics.median(times):.2f} s")
+
+
+def time_first_token() -> None:
     for command in COMMANDS.values():
         seconds_to_first_byte(command)  # This run only warms the caches.
 
@@ -39,6 +60,16 @@ def main() -> None:
             times[label].append(seconds_to_first_byte(command))
     for label, seconds in times.items():
         print(f"{label}: {statistics.median(seconds):.2f} s")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--load", metavar="FOLDER", help="a checkpoint whose loading is timed")
+    args = parser.parse_args()
+    if args.load is None:
+        time_first_token()
+    else:
+        time_loading(args.load)
 
 
 if __name__ == "__main__":

@@ -45,6 +45,7 @@ HASHED_ATTRIBUTES = (
     "use_softmax",
     "renormalize",
     "scale",
+    "index_topk",
 )
 VALUES_PER_CRC = 1 << 22
 # The sample of the packed experts is the first rows of a few in each layer.
@@ -128,6 +129,8 @@ def encode_settings(config: KimiK3TextConfig) -> bytes:
     """Spell the settings so that equal ones give equal bytes: 0 and false become null, and 2 becomes 2.0."""
     values = [getattr(config, name) or None for name in HASHED_SETTINGS]
     values.append(config.linear_attn_config.get("gate_lower_bound"))
+    if config.dsa_config is not None:  # Nothing is appended for K3, so that its files keep their hashes.
+        values.append(config.dsa_config["index_topk"])
     return json.dumps([float(value) if isinstance(value, int) else value for value in values]).encode()
 
 

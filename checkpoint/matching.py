@@ -25,6 +25,7 @@ Requirement = tuple[torch.dtype | None, tuple[int, ...] | None]
 
 VISION_PREFIXES = ("vision_tower.", "mm_projector.")
 HEAD_PREFIX = "lm_head."
+INDEXER_MARK = ".indexer.wk.weight"  # Every indexer has this tensor.
 # A tensor whose name ends like this gives away a format that is not implemented.
 UNSUPPORTED_FORMATS = {
     "_global_scale": "NVFP4",
@@ -99,7 +100,11 @@ class Inventory:
 
     def check_all_claimed(self) -> None:
         if self.unclaimed:
-            reason = ", as tie_word_embeddings is set" if f"{HEAD_PREFIX}weight" in self else ""
+            reason = ""
+            if f"{HEAD_PREFIX}weight" in self:
+                reason = ", as tie_word_embeddings is set"
+            elif any(name.endswith(INDEXER_MARK) for name in self.unclaimed):
+                reason = ". An indexer marks Kimi-K3.1, whose config needs a dsa_config"
             raise CheckpointError(f"The config has no place for the checkpoint's {list_names(self.unclaimed)}{reason}")
 
 

@@ -17,6 +17,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.utils import ADAPTER_CONFIG_NAME, logging
 
+from ..configuration_kimi_k3 import K31_ARCHITECTURE, K31_TYPE, WHOLE_TYPES
 from ..files.staging import staged
 from ..internals.transformers import clear_derived_flag
 from ..network.moe import LatentMoE
@@ -179,8 +180,9 @@ def write_configs(model: PreTrainedModel, folder: Path) -> None:
     config = model.config
     config.dtype = model.dtype
     config.get_text_config().dtype = model.dtype
-    config.architectures = [type(model).__name__.removeprefix("FSDP")]  # FSDP gives the model a subclass of its own.
-    config.auto_map = auto_map(config.model_type)
+    class_name = type(model).__name__.removeprefix("FSDP")  # FSDP gives the model a subclass of its own.
+    config.architectures = [K31_ARCHITECTURE if config.model_type == K31_TYPE else class_name]
+    config.auto_map = auto_map(is_whole=config.model_type in WHOLE_TYPES)
     config.to_json_file(folder / "config.json")
     if model.can_generate():
         clear_derived_flag(model.generation_config)  # Whatever the config holds by now is meant.

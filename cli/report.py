@@ -113,6 +113,8 @@ def describe_architecture(config: KimiK3TextConfig) -> str:
     text = f"{num_kda_layers} KDA and {num_mla_layers} MLA layers, width {config.hidden_size:,}"
     if config.num_experts:
         text += f", {config.num_experts_per_token} of {config.num_experts} experts a token"
+    if config.dsa_config is not None:
+        text += f", an indexer that picks {config.dsa_config['index_topk']:,} tokens"
     return text
 
 

@@ -9,6 +9,7 @@ from ..chat.settings_files import read_settings, read_text
 from ..chat.templates import JSON_TEMPLATE_FILE, NAMED_TEMPLATES, TEMPLATE_FILE, read_template
 from ..chat.tokenizer_files import TOKEN_LIST_FILES, TOKENIZER_CONFIG_FILE, check_tokenizer_config
 from ..chat.vocabulary import VOCAB_FILE, read_ranks
+from ..configuration_kimi_k3 import K31_ARCHITECTURE, K31_TYPE, WHOLE_TYPES, nest_dsa_config
 from ..files.staging import is_present
 from ..publisher import PROCESSOR_FILE, TOKENIZER_MAP, auto_map, write_processor
 from ..tokenization_kimi import TikTokenTokenizer
@@ -18,7 +19,14 @@ VERBATIM_FILES = ("generation_config.json", *TOKEN_LIST_FILES)
 
 
 def copy_config(source: Path, out: Path, model_type: str) -> None:
-    copy_json(source, out, "config.json", model_type=model_type, auto_map=auto_map(model_type))
+    """Copy config.json with the loaded model's type. A relabelled K3.1 gets the release's names and layout back."""
+    config = read_settings(source / "config.json")
+    config["model_type"] = model_type
+    config["auto_map"] = auto_map(is_whole=model_type in WHOLE_TYPES)
+    if model_type == K31_TYPE:
+        config["architectures"] = [K31_ARCHITECTURE]
+        nest_dsa_config(config)
+    write_json(out / "config.json", config)
 
 
 def copy_tokenizer_and_settings(source: Path, out: Path, copy_vocabulary: Callable[[Path, Path], object]) -> None:
@@ -35,8 +43,8 @@ def copy_tokenizer_and_settings(source: Path, out: Path, copy_vocabulary: Callab
     if is_present(source / VOCAB_FILE):
         read_ranks(source / VOCAB_FILE)
         copy_vocabulary(source / VOCAB_FILE, out / VOCAB_FILE)
-        tokenizer_class = TikTokenTokenizer.__name__
-        copy_json(source, out, TOKENIZER_CONFIG_FILE, tokenizer_class=tokenizer_class, auto_map=TOKENIZER_MAP)
+        classes = {"tokenizer_class": TikTokenTokenizer.__name__, "auto_map": TOKENIZER_MAP}
+        write_json(out / TOKENIZER_CONFIG_FILE, read_optional_json(source / TOKENIZER_CONFIG_FILE) | classes)
         write_processor(out, read_optional_json(source / PROCESSOR_FILE), is_copy=True)
 
 
@@ -46,10 +54,8 @@ def copy_text(original: Path, target: Path) -> None:
     target.write_text(read_text(original), encoding="utf-8")
 
 
-def copy_json(source: Path, out: Path, name: str, **changes: object) -> None:
-    """Copy a JSON file with some of its keys replaced. If the source has no such file, the copy has only those keys."""
-    settings = read_optional_json(source / name) | changes
-    (out / name).write_text(json.dumps(settings, indent=2) + "\n")
+def write_json(path: Path, settings: dict[str, Any]) -> None:
+    path.write_text(json.dumps(settings, indent=2) + "\n")
 
 
 def read_optional_json(path: Path) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from transformers.utils import GENERATION_CONFIG_NAME, logging
 from ..chat.settings_files import read_settings
 from ..chat.vocabulary import VOCAB_FILE
 from ..checkpoint.memory_request import AUTOMATIC_MAPS, HOST_PLACES, parse_place
-from ..configuration_kimi_k3 import MERGE_SIZE, KimiK3Config
+from ..configuration_kimi_k3 import MERGE_SIZE, WHOLE_TYPES
 from ..demo import MODEL
 from ..modeling_kimi_k3 import KimiK3ForCausalLM, KimiK3ForConditionalGeneration
 from ..ops.dispatch import choose_ops
@@ -102,7 +102,7 @@ def output_folder(name: str, source: Path) -> Path:
 def model_class_for(folder: Path) -> type[PreTrainedModel]:
     """Choose the class with vision for a whole checkpoint, and the one without for a text-only checkpoint."""
     model_type = read_settings(folder / "config.json").get("model_type")
-    return KimiK3ForConditionalGeneration if model_type == KimiK3Config.model_type else KimiK3ForCausalLM
+    return KimiK3ForConditionalGeneration if model_type in WHOLE_TYPES else KimiK3ForCausalLM
 
 
 def read_config(folder: Path) -> PreTrainedConfig:

@@ -6,6 +6,7 @@ from torch import nn
 from transformers import initialization as init
 
 from .expert_lora import AdapterSite
+from .indexer import IndexProjection
 from .kda import KimiDeltaAttention, ShortConv
 from .linear import PackedLinear
 from .router import Router
@@ -16,7 +17,7 @@ def initialize(module: nn.Module, std: float) -> bool:
     """Draw the weights that a module holds itself. Return False for a kind that transformers' defaults should get."""
     if isinstance(module, PackedLinear | AdapterSite):
         return True  # These have no float weights.
-    if isinstance(module, nn.Linear | nn.Embedding | PositionTable):
+    if isinstance(module, nn.Linear | IndexProjection | nn.Embedding | PositionTable):
         init.normal_(module.weight, std=std)
     elif isinstance(module, Router):
         init.normal_(module.weight, std=std)

@@ -119,14 +119,26 @@ def checkpoint(tmp_path_factory):
     return make
 
 
-@pytest.fixture(scope="session")
-def sighted(checkpoint, tmp_path_factory):
-    """`tiny` with the demo model's tokenizer, and settings for small images."""
-    folder = Path(shutil.copytree(checkpoint(vocab_size=2560), tmp_path_factory.mktemp("sighted") / "sighted"))
+def with_processor(source, folder):
+    """A copy of a checkpoint with the demo model's tokenizer, and settings for small images."""
+    shutil.copytree(source, folder)
     for name in "tiktoken.model", "tokenizer_config.json":
         shutil.copy(MODEL / name, folder)
     (folder / "preprocessor_config.json").write_text(json.dumps({"media_proc_cfg": {"in_patch_limit": 12}}))
     return folder
+
+
+@pytest.fixture(scope="session")
+def sighted(checkpoint, tmp_path_factory):
+    """`tiny` with a tokenizer and image settings."""
+    return with_processor(checkpoint(vocab_size=2560), tmp_path_factory.mktemp("sighted") / "sighted")
+
+
+@pytest.fixture(scope="session")
+def sighted_k31(checkpoint, tmp_path_factory):
+    """A K3.1 like `sighted`, in bf16 with packed experts as the release is. Tests must not write to it."""
+    source = checkpoint(vocab_size=2560, num_hidden_layers=5, index_topk=8, index_num_heads=16, index_head_dim=64)
+    return with_processor(source, tmp_path_factory.mktemp("sighted") / "sighted-k31")
 
 
 @pytest.fixture(scope="session")

@@ -126,6 +126,29 @@ result = [from_folder, reply("someone/k3-toy")[1], reply("saved")[1]]
 
 
 @pytest.mark.slow
+def test_k31_loads_beside_k3_with_no_warning(sighted, sighted_k31, tmp_path):
+    environment = Environment(tmp_path)
+    attached(sighted, tmp_path / "k3")
+    attached(sighted_k31, tmp_path / "k31")
+    (types, outputs), messages = environment.script("""
+from transformers import AutoProcessor
+from trl.trainer.utils import create_model_from_path
+model, from_folder = tokens("k31")
+k3, from_k3 = tokens("k3")
+model.save_pretrained("saved")
+AutoProcessor.from_pretrained("k31", trust_remote_code=True).save_pretrained("saved")
+assert AutoTokenizer.from_pretrained("saved", trust_remote_code=True).encode("Hi")
+generator = pipeline("text-generation", model="saved", trust_remote_code=True, dtype=torch.float32)
+trained = create_model_from_path("saved", trust_remote_code=True)
+types = [x.config.model_type for x in (k3, model, generator.model, trained)]
+result = [types, [from_k3, from_folder, generated(generator.model), generated(trained)]]
+""")
+    assert types == ["kimi_k3", *["kimi_k31"] * 3]
+    assert outputs == [["cpu", greedy(load(folder), IDS).tolist()] for folder in (sighted, *[sighted_k31] * 3)]
+    assert "kimi_k3" not in messages and "Warning" not in messages
+
+
+@pytest.mark.slow
 def test_the_first_download_warns_at_most_once_for_each_entry_point(tmp_path):
     environment = Environment(tmp_path)
     with serving_hub(attached(MODEL, tmp_path / "toy")) as endpoint:

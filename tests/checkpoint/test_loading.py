@@ -174,7 +174,7 @@ def test_a_damaged_or_missing_shard_is_named(copied, damage, dtype):
 @pytest.mark.parametrize(
     ("keys", "word"),
     [
-        ({"dsa_config": {"index_topk": 2048}}, "Kimi-K3.1"),
+        ({"dsa_config": {"index_topk": 2048}}, "index_num_heads"),
         ({"num_nextn_predict_layers": 1}, "num_nextn_predict_layers"),
         ({"mla_use_nope": False}, "mla_use_nope"),
         ({"hidden_act": "gelu"}, "hidden_act"),
@@ -215,7 +215,7 @@ def test_keywords_and_the_top_level_are_checked_too(checkpoint, copied):
     refused(checkpoint("tiny-linear"), "num_experts_per_token", num_experts_per_token=9)
     refused(checkpoint(), "backend", backend="fast")
     edit_config(copied, top={"dsa_config": {}})
-    refused(copied, "Kimi-K3.1")
+    refused(copied, "dsa_config")
 
 
 def test_load_state_dict_takes_the_stored_tensors(checkpoint):

@@ -72,6 +72,16 @@ def change_weights(folder):
     return edit_tensors(folder, Q_PROJ, {Q_PROJ: stored(folder)[Q_PROJ] * 2})
 
 
+@pytest.mark.slow
+def test_a_released_k31_works_by_its_hub_id(run, hub, sighted_k31):
+    hub.commit(sighted_k31)
+    assert "an indexer that picks 8 tokens" in table(run(*COMMANDS["inspect"])[1])["Model"]
+    code, reply, _ = run(*COMMANDS["generate"])
+    assert code == 0 and run(*COMMANDS["attach"])[0] == 0
+    assert run(*GENERATE, "--model", "out")[:2] == (0, reply)
+    assert KimiK3ForCausalLM.from_pretrained(REPO).model.layers[3].self_attn.indexer.index_topk == 8
+
+
 # Refusals
 
 FAULTS = {

@@ -11,7 +11,7 @@ from transformers.distributed import DistributedConfig
 
 from kimi_k3.training import loss
 
-packed, floats, prepared, out = map(Path, sys.argv[2:])
+packed, floats, prepared, k31, out = map(Path, sys.argv[2:])
 dist.init_process_group("gloo")
 rank = dist.get_rank()
 loss.LOGITS_AT_A_TIME = 8 * 384  # so that one rank's loss is chunked, and the other's is not
@@ -73,6 +73,13 @@ def check_broadcast_of_a_state_dict():
     assert_equal(logits(model, BATCHES[0]), logits(reference, BATCHES[0]))
 
 
+def check_ddp_with_a_frozen_indexer():
+    """DDP fails in the second step if a trainable parameter got no gradient in the first."""
+    model = torch.nn.parallel.DistributedDataParallel(load(k31).train())
+    for _ in range(2):
+        loss_of(model, BATCHES[0]).backward()
+
+
 def check_saving_an_own_adapter():
     model = load(packed, distributed_config=DistributedConfig(fsdp_size=2, ep_size=2))
     torch.manual_seed(0)
@@ -86,6 +93,8 @@ def check_saving_an_own_adapter():
 if sys.argv[1] == "combined":
     check_saving_an_own_adapter()
     check_broadcast_of_a_state_dict()
+    check_ddp_with_a_frozen_indexer()
+    check("fsdp-k31", k31, {"fsdp_size": 2})
     check("ep-fsdp", packed, {"fsdp_size": 2, "ep_size": 2}, device_map="disk")
     check("ep-tp", packed, {"tp_size": 2, "ep_size": 2})
 else:
