@@ -55,7 +55,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def build_parser() -> argparse.ArgumentParser:
-    parser = Parser(prog="kimi-k3", description="Run Kimi-K3 through transformers.")
+    parser = Parser(prog="kimi-k3", description="Run Kimi-K3 and Kimi-K3.1 through transformers.")
     subparsers = parser.add_subparsers(dest="command", required=True)
 
     def add_command(name: str, summary: str, module: str) -> argparse.ArgumentParser:
@@ -133,7 +133,7 @@ def add_server_options(command: argparse.ArgumentParser) -> None:
     add("--api-key", metavar="KEY", help="default: $KIMI_K3_API_KEY, which other users cannot see")
     add("--max-batch", type=bounded(int, 1), default=32, metavar="N", help="replies at once; default: 32")
     add("--max-queue", type=bounded(int, 0), default=256, metavar="N", help="waiting; default: 256")
-    add("--max-context", type=bounded(int, 1), metavar="N", help="tokens; default: the model's, up to 131072")
+    add("--max-context", type=bounded(int, 1), metavar="N", help="tokens; default: the model's, or what fits")
     add(
         "--prompt-chunk",
         type=bounded(int, 1),

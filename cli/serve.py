@@ -10,6 +10,7 @@ import gc
 import os
 import signal
 import socket
+import sys
 import threading
 from collections.abc import Iterator
 from pathlib import Path
@@ -30,7 +31,8 @@ except ImportError as error:
     raise ValueError(f"serve needs FastAPI and uvicorn, from the extra [serve] ({error})") from error
 
 API_KEY_VARIABLE = "KIMI_K3_API_KEY"
-DEFAULT_MAX_CONTEXT = 131072
+# The default context is never shorter than this. The full model's cache for it takes under 0.2 GB.
+MIN_DEFAULT_CONTEXT = 4096
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 
@@ -104,17 +106,31 @@ def build_server(args: argparse.Namespace, api_key: str | None) -> tuple[Engine,
     folder = find_checkpoint(args.model, args.revision)
     processor = load_processor(folder, args)
     model_context = read_config(folder).get_text_config().max_position_embeddings
-    max_context = args.max_context or min(model_context, DEFAULT_MAX_CONTEXT)
-    if max_context > model_context:
-        raise ValueError(f"--max-context is {max_context:,}, and this model's context is {model_context:,}")
+    if args.max_context is not None and args.max_context > model_context:
+        raise ValueError(f"--max-context is {args.max_context:,}, and this model's context is {model_context:,}")
     model = load_model_from_args(folder, args)
 
+    # This comes before the prefix store claims its share, because the engine makes that give way to a long request.
+    max_context = args.max_context or default_context(model.base_model)
     prefixes = model.prefix_store(args.prefix_memory)
     prefixes.watches_model = False  # Nothing changes the weights while the server runs.
     chunk_size = args.prompt_chunk or default_chunk_size(model.base_model, max_context)
     engine = Engine(model, prefixes, args.max_batch, args.max_queue, chunk_size)
     encoder = RequestEncoder(model, processor, max_context)
     return engine, build_app(engine, encoder, model_names(args.model), api_key)
+
+
+def default_context(model: PreTrainedModel) -> int:
+    """Return the model's context as far as the budgets hold it, and tell the user if that is less."""
+    model_context = model.config.max_position_embeddings
+    context = min(model_context, max(MIN_DEFAULT_CONTEXT, model.runtime.longest_context(model)))
+    if context < model_context:
+        print(
+            f"kimi-k3: the memory budget limits the context to {context:,} of the model's {model_context:,} tokens. "
+            "--max-context overrides this",
+            file=sys.stderr,
+        )
+    return context
 
 
 def default_chunk_size(model: PreTrainedModel, max_context: int) -> int:

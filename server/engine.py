@@ -1,5 +1,6 @@
 """Continuous batching: each forward pass takes one token of every reply under way, and a chunk of the prompts."""
 
+import bisect
 import logging
 import math
 import threading
@@ -21,6 +22,7 @@ from .sampling import SampledToken, Sampler
 logger = logging.getLogger("uvicorn.error")
 
 MAX_WAITING_PIXEL_BYTES = 2 << 30
+MAX_WAITING_TOKENS = 1 << 25  # As Python's integers, these take 1.3 GB.
 STOP_POLL_SECONDS = 0.2  # A signal handler cannot notify a condition, so an idle engine looks at `is_stopped` itself.
 OLDEST_PROMPT_SHARE = 0.25  # The oldest prompt gets this much of each chunk, so that short ones cannot starve it.
 
@@ -80,6 +82,7 @@ class Engine:
     ) -> None:
         self.model = model
         self.prefixes = prefixes
+        self.prefix_budget = prefixes.budget  # The store has less than this while a request needs the memory.
         self.max_batch = max_batch
         self.max_queue = max_queue
         self.chunk_size = chunk_size
@@ -98,15 +101,17 @@ class Engine:
         max_jobs = self.max_batch + self.max_queue
         if num_jobs > max_jobs:
             raise ApiError(400, f"This server takes up to {max_jobs} choices at a time, not {num_jobs}", param="n")
-        pixel_bytes = self.waiting_pixel_bytes()
-        if len(self.waiting) + len(self.running) + num_jobs > max_jobs or pixel_bytes > MAX_WAITING_PIXEL_BYTES:
+        if len(self.waiting) + len(self.running) + num_jobs > max_jobs or self.is_queue_too_large():
             message = f"The queue is full, with {len(self.waiting)} waiting. Try again later"
             raise ApiError(503, message, code="queue_full")
 
-    def waiting_pixel_bytes(self) -> int:
-        # The caller may not hold the lock, so this reads a copy of the queue.
-        all_images = [job.images for job in list(self.waiting)]
-        return sum(patches.nbytes for images in all_images if images is not None for patches in images.patches)
+    def is_queue_too_large(self) -> bool:
+        """Tell whether the waiting jobs' tokens or pixels take too much memory."""
+        jobs = list(self.waiting)  # The caller may not hold the lock, so this reads a copy of the queue.
+        all_images = [job.images for job in jobs]
+        pixel_bytes = sum(patches.nbytes for images in all_images if images is not None for patches in images.patches)
+        num_tokens = sum(len(job.token_ids) for job in jobs)
+        return pixel_bytes > MAX_WAITING_PIXEL_BYTES or num_tokens > MAX_WAITING_TOKENS
 
     def submit(self, jobs: Sequence[Job]) -> None:
         """Queue all the jobs, or raise and queue none."""
@@ -145,8 +150,9 @@ class Engine:
         """Wait for work and choose the jobs that run. Return false once the engine is stopped.
 
         One job always runs, and others do while their caches fit in memory. If the replies outgrow it, the newest job
-        loses its cache and waits again.
+        loses its cache and waits again. Only a job that runs alone takes memory from the prefix store.
         """
+        self.prefixes.budget = self.prefix_budget
         with self.condition:
             while not (self.running or self.waiting or self.is_stopped):
                 self.condition.wait(STOP_POLL_SECONDS)
@@ -160,7 +166,22 @@ class Engine:
                 # In this order, a reader without the lock never finds the job in neither place.
                 self.running.append(self.waiting[0])
                 self.waiting.popleft()
+        self.fit_prefixes()
         return not self.is_stopped
+
+    def fit_prefixes(self) -> None:
+        """Cut the prefix store, until the next step, to what the running jobs' caches leave of the host's budget."""
+        runtime = self.model.base_model.runtime
+        lengths = [len(job.token_ids) for job in self.running]
+        if runtime.fits_on_host(lengths):
+            return
+
+        def is_too_large(budget: int) -> bool:
+            self.prefixes.budget = budget
+            return not runtime.fits_on_host(lengths)
+
+        self.prefixes.budget = bisect.bisect_left(range(1, self.prefix_budget + 1), True, key=is_too_large)
+        self.prefixes.evict()
 
     def caches_fit(self, jobs: Sequence[Job]) -> bool:
         return self.model.base_model.runtime.fits([len(job.token_ids) for job in jobs])

@@ -43,6 +43,7 @@ class Sampler:
 
     def __post_init__(self) -> None:
         self.token_counts: Counter[int] = Counter()
+        self.seen_ids = torch.empty(1, 0, dtype=torch.long)
         self.bias_ids, self.bias_values = ids_and_values(self.logit_bias)
         self.generator = torch.Generator()
         if self.seed is None:
@@ -73,8 +74,12 @@ class Sampler:
             processors.append(RepetitionPenaltyLogitsProcessor(self.settings.repetition_penalty))
         if self.settings.no_repeat_ngram_size:
             processors.append(NoRepeatNGramLogitsProcessor(self.settings.no_repeat_ngram_size))
+        if processors:
+            # A job's tokens only grow, and converting a million of them at every step would take longer than the step.
+            new_ids = torch.tensor([token_ids[self.seen_ids.shape[1] :]], dtype=torch.long)
+            self.seen_ids = torch.cat([self.seen_ids, new_ids], dim=1)
         for processor in processors:
-            logits = processor(torch.tensor([token_ids]), logits[None])[0]
+            logits = processor(self.seen_ids, logits[None])[0]
         return logits
 
     def apply_bias_and_penalties(self, logits: Tensor) -> Tensor:
