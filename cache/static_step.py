@@ -19,6 +19,9 @@ from .layers import KDALayer, KDAState, is_read_only
 from .model_cache import CacheGroup, KimiK3Cache, caches_in
 
 TOKEN_FLAGS = 0  # This row of a table is 1 for a token and 0 for padding, which leaves KDA's state as it is.
+# K3.1's step needs scratch memory for each key, so its graph serves caches up to some length. These limits are few.
+FIRST_KEY_LIMIT = 1 << 16
+KEY_LIMIT_GROWTH = 4
 
 Devices = Mapping[int, torch.device]  # The GPU of each layer that takes part in the step.
 Tables = Mapping[torch.device, Tensor]
@@ -31,6 +34,7 @@ class LayerStep(NamedTuple):
     addresses: Tensor  # These are the layer's rows of its GPU's table.
     token_mask: Tensor
     key_mask: Tensor | None
+    max_keys: int  # No cache is longer than this, with its new token.
 
 
 class CacheColumns:
@@ -93,6 +97,7 @@ class StaticStep:
         self.layouts = frozenset().union(*(columns.layouts for columns in all_columns))
         self.layer_rows = all_columns[0].layer_rows
         positions = [member.get_seq_length() for member in self.members for _ in range(member.rows)]
+        self.max_keys = key_limit_for(max(positions) + 1)
 
         self.tables: dict[torch.device, Tensor] = {}
         self.key_masks: dict[torch.device, Tensor] = {}
@@ -126,9 +131,8 @@ class StaticStep:
             own_layers = [member.layers[layer_idx] for member in self.members]
             tensors = [layer.state if is_kda else layer.buffer[:, 0, : layer.length + 1] for layer in own_layers]
             addresses = tables[gpu][self.layer_rows[layer_idx]]
-            layers[layer_idx] = LayerStep(
-                tensors, addresses, tables[gpu][TOKEN_FLAGS, :, None], self.key_masks.get(gpu)
-            )
+            token_mask = tables[gpu][TOKEN_FLAGS, :, None]
+            layers[layer_idx] = LayerStep(tensors, addresses, token_mask, self.key_masks.get(gpu), self.max_keys)
         group = object.__new__(CacheGroup)
         group.layers = layers
         return group
@@ -144,6 +148,13 @@ class StaticStep:
         for member in self.members:
             for layer_idx in last_first:
                 member.layers[layer_idx].advance(1)
+
+
+def key_limit_for(num_keys: int) -> int:
+    limit = FIRST_KEY_LIMIT
+    while limit < num_keys:
+        limit *= KEY_LIMIT_GROWTH
+    return limit
 
 
 def stored_tensors(cache: KimiK3Cache, devices: Devices) -> list[Tensor]:

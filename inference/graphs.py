@@ -137,7 +137,8 @@ class GraphRecorder:
     def run(self, model: PreTrainedModel, hidden_states: Tensor, context: PassContext, guards: Guards) -> Tensor:
         step = context.step
         assert step is not None
-        key = hidden_states.shape, hidden_states.dtype, step.layouts, torch.is_inference_mode_enabled()
+        max_keys = None if model.config.dsa_config is None else step.max_keys
+        key = hidden_states.shape, hidden_states.dtype, step.layouts, max_keys, torch.is_inference_mode_enabled()
         # A capture costs two more steps, so a size that comes only once gets none.
         if key == self.last_key and key not in self.captures and key not in self.failed_keys:
             is_captured = not any(map(waits_for_gpu, guards.modules)) and self.capture(model, step, hidden_states, key)

@@ -193,6 +193,7 @@ class LatentAttention(OpsModule):
                 step.key_mask,
                 self.indexer.index_topk,
                 self.scaling,
+                step.max_keys,
                 step.addresses,
             )
         return absorption.expand_values(mixed_latents).reshape(*query.shape[:3], -1), None

@@ -359,10 +359,11 @@ class Ops:
         key_mask: Tensor | None,
         top_k: int,
         scale: float,
+        max_keys: int,
         addresses: Tensor | None,
     ) -> tuple[Tensor, ...]:
         chosen = self.choose(reference_dsa.attend_to_picked_latents, query, index_query, head_weights, *new_parts)
-        return chosen(query, index_query, head_weights, new_parts, caches, key_mask, top_k, scale, addresses)
+        return chosen(query, index_query, head_weights, new_parts, caches, key_mask, top_k, scale, max_keys, addresses)
 
     # Checksums
 

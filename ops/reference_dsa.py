@@ -125,12 +125,14 @@ def attend_to_picked_latents(
     key_mask: Tensor | None,
     top_k: int,
     scale: float,
+    max_keys: int,
     addresses: Tensor | None,
 ) -> tuple[Tensor, ...]:
     """Do what `attend_to_latents` does, over each sequence's picks alone.
 
     `new_parts` are the new tokens' latents `[B, 1, R]`, shared keys `[B, 1, rope]` and index keys `[B, 1, X]`, which
-    lie side by side in the caches.
+    lie side by side in the caches. A kernel makes room for the scores of `max_keys` keys, so no cache may be longer,
+    whether it is one of these or one that `addresses` names when a graph is replayed.
     """
     refuse_capture(query)
     rank = new_parts[0].shape[-1]
