@@ -6,6 +6,7 @@ from typing import Self
 from tqdm import tqdm
 from transformers import PreTrainedModel
 
+from ..cache.model_cache import caches_in
 from ..network.sequences import PassContext
 
 BAR_FORMAT = "Reading the prompt: {percentage:3.0f}%|{bar}| {n:,}/{total:,}, {rate_noinv_fmt}, {remaining} left"
@@ -39,7 +40,7 @@ class PromptProgress:
     def advance(self, layer_idx: int, num_tokens: int, context: PassContext) -> None:
         """Note that a chunk has come to this layer."""
         if layer_idx == 0 and context.cache is not None:
-            self.chunk_start = context.cache.get_seq_length()
+            self.chunk_start = caches_in(context.cache)[0].get_seq_length()
         if self.bar is None:
             self.bar = self.open_bar(num_reused=self.chunk_start)
         position = self.chunk_start + num_tokens * layer_idx // self.num_layers
