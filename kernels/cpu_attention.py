@@ -1,57 +1,44 @@
-"""Causal softmax attention that holds the scores of a few keys at a time, and needs no mask of queries by keys.
+"""Softmax attention that holds the scores of a few keys at a time, and needs no mask of queries by keys.
 
-A row is one head of one query token, and a task is up to TASK_ROWS rows that share their keys. Those rows lie along the
-lanes of panels, as tokens do in a product, so both `keys @ queries` and `valuesᵀ @ weights` are tile products. When
-there are too few tasks for the threads, as in decoding, the keys are split among several, and a second stage merges the
-splits.
+A row is one head of one query token, and a task is some rows that share their keys, which `cpu_key_scan` takes them
+through. When there are too few tasks for the threads, as in decoding, the keys are split among several, and a second
+stage merges the splits.
 
-Each thread's scratch memory holds, in this order:
-
-    state     `[panels, state_height, PANEL_TOKENS]`, which `cpu_softmax` describes. That of a split is shared instead.
-    bounds    `[panels, 2, PANEL_TOKENS]`, each row's first and last key as int32
-    queries   `[panels, key_dim, PANEL_TOKENS]`, scaled, and with `key_dim` rounded up to UNROLL
-    block     `[BLOCK_KEYS, BLOCK_PITCH]`, some channels of some keys or values
-    scores    `[panels, BLOCK_KEYS, PANEL_TOKENS]`
+Each thread's scratch memory holds a line of scales, a `Workspace`, and then the state `[panels, state_height,
+PANEL_TOKENS]` that `cpu_softmax` describes. The state of a split is shared instead.
 """
 
-import math
+from array import array
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from .cpu_launch import Extent, Worker, checked_indices, empty, expect_shape, shared_scratch, thread_count
-from .cpu_math import ONE
-from .cpu_runtime import (
-    BF16_FLAG,
-    as_f32,
-    as_i32,
-    as_i64,
-    clear_floats,
-    float_from_bits,
-    helper,
-    read_floats,
-    round_up,
-    write_floats,
+from .cpu_key_scan import BLOCK_KEYS, Keys, Workspace, lay_out, position_of, scan_keys
+from .cpu_launch import Extent, Worker, empty, expect_shape, shared_scratch, thread_count
+from .cpu_layout import transpose
+from .cpu_math import ONE, exp_neg_abs
+from .cpu_operands import (
+    Vectors,
+    buffer_pitch,
+    clear_between,
+    count_words,
+    fill_panel,
+    pair_shift_for,
+    read_words,
+    with_adjacent_channels,
 )
-from .cpu_softmax import WEIGHT_SUM_LINE, merge_states, reset_state, scores_to_weights, state_height
-from .cpu_tiles import (
-    BLOCK_PITCH,
-    PANEL_TOKENS,
-    PREFETCHES_PER_ROUND,
-    TILE_ROWS,
-    UNROLL,
-    multiply_tile,
-    multiply_transposed_tile,
-)
+from .cpu_runtime import as_f32, as_i32, as_i64, float_from_bits, helper, round_up, write_floats
+from .cpu_softmax import LINE_BYTES, MAX_SCORE_LINE, WEIGHT_SUM_LINE, merge_states, reset_state, state_height
+from .cpu_tiles import PANEL_TOKENS
+from .cpu_vectors import LANES
 
-TASK_ROWS = 96
-BLOCK_KEYS = 48
-BLOCK_CHANNELS = 240  # These are whole tiles, and fit within a block's pitch.
-BLOCK_MULTIPLE = math.lcm(TILE_ROWS, UNROLL)  # A block is read by rows and by columns, so both are padded to this.
+MIN_TASK_ROWS = 96
+MAX_TASK_WORDS = 120_000  # A task's queries and state fit half of a large L2 cache.
 MIN_TASKS = 32  # With fewer, the keys are split.
-MIN_SPLIT_KEYS = 4 * BLOCK_KEYS
-PREFILL_PARTS_PER_THREAD = 8
+MIN_SPLIT_KEYS = 8 * BLOCK_KEYS
+PREFILL_PARTS_PER_THREAD = 16
 
 SCAN_STAGE = 0
 
@@ -62,83 +49,181 @@ def attention(
     """Attend from `query [batch, tokens, heads, key_dim]` to keys and values `[batch, keys, kv_heads, ...]`."""
     if isinstance(value, int):
         value = key[..., :value]
+    if key.shape[1] < query.shape[1]:
+        raise ValueError(f"Queries of the shape {list(query.shape)} cannot attend to {list(key.shape)}")
+    out = empty((*query.shape[:3], value.shape[-1]), query.dtype)
+    launch(query, key, value, scale, out, key_mask=key_mask, first_keys=first_keys)
+    return out
+
+
+def attend_to_block(
+    query: Tensor,
+    own_key: Tensor,
+    shared_key: Tensor,
+    value: Tensor,
+    output: Tensor,
+    log_sums: Tensor,
+    key_mask: Tensor | None,
+    first_keys: Tensor | None,
+    first_query: int,
+    scale: float,
+) -> tuple[Tensor, Tensor]:
+    expect_shape(output, *query.shape[:3], value.shape[-1])
+    expect_shape(log_sums, *query.shape[:3])
+    if not all(x.dtype is torch.float32 and x.is_contiguous() for x in (output, log_sums)):
+        raise ValueError("The running output and its sums must be contiguous and float32")
+    launch(
+        query,
+        own_key,
+        value,
+        scale,
+        output,
+        key_mask=key_mask,
+        first_keys=first_keys,
+        shared_key=shared_key,
+        log_sums=log_sums,
+        num_later_keys=first_query + query.shape[1] - value.shape[1],
+        rounds_weights=True,
+    )
+    return output, log_sums
+
+
+def attend_to_picks(query: Tensor, latents: Tensor, picks: Tensor, rank: int, scale: float) -> Tensor:
+    expect_shape(picks, *query.shape[:2], picks.shape[-1])
+    key = latents.unsqueeze(2)
+    value = key[..., :rank]
+    out = empty((*query.shape[:3], value.shape[-1]), query.dtype)
+    launch(query, key, value, scale, out, picks=picks.long().contiguous(), rounds_weights=True)
+    return out
+
+
+class Sizes(NamedTuple):
+    """The numbers that stay the same when a launch is replayed. Strides count elements."""
+
+    num_tasks: int
+    num_splits: int
+    task_rows: int
+    tokens: int
+    group_tokens: int  # So many consecutive tokens have the same keys: all of them, or with picks just one.
+    heads: int
+    kv_heads: int
+    own_dim: int
+    shared_dim: int
+    value_dim: int
+    num_picks: int
+    num_later_keys: int  # The last query lies so many positions after the last key.
+    key_shift: int
+    value_shift: int
+
+
+def launch(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    scale: float,
+    out: Tensor,
+    key_mask: Tensor | None = None,
+    first_keys: Tensor | None = None,
+    shared_key: Tensor | None = None,
+    picks: Tensor | None = None,
+    log_sums: Tensor | None = None,
+    num_later_keys: int = 0,
+    rounds_weights: bool = False,
+) -> None:
+    """Run any of the three ops. With `log_sums`, the result is merged into what `out` holds."""
     batch, tokens, heads, key_dim = query.shape
     _, num_keys, kv_heads, value_dim = value.shape
-    expect_shape(key, batch, num_keys, kv_heads, key_dim)
-    if len(value) != batch or heads % kv_heads or num_keys < tokens:
+    shared_dim = 0 if shared_key is None else shared_key.shape[-1]
+    expect_shape(key, batch, num_keys, kv_heads, key_dim - shared_dim)
+    if len(value) != batch or heads % kv_heads:
         raise ValueError(f"Queries of the shape {list(query.shape)} cannot attend to {list(value.shape)}")
     if key_mask is not None:
         key_mask = key_mask.bool().contiguous()
         expect_shape(key_mask, batch, num_keys)
     if first_keys is not None:
-        first_keys = checked_indices(first_keys, num_keys)
+        first_keys = first_keys.long().contiguous()
         expect_shape(first_keys, batch, tokens)
-    if key.stride(3) != 1:
-        key = key.contiguous()
-    if value.stride(3) != 1:
-        value = value.contiguous()
-    out = empty((batch, tokens, heads, value_dim), query.dtype)
+    key = with_adjacent_channels(key)
+    value = with_adjacent_channels(value)
+    shared_key = key[:, :, 0, :0] if shared_key is None else with_adjacent_channels(shared_key)
+    expect_shape(shared_key, batch, num_keys, shared_dim)
 
-    state_floats = TASK_ROWS * state_height(value_dim)
-    num_tasks = batch * kv_heads * -(-tokens * heads // kv_heads // TASK_ROWS)
-    num_splits = -(-MIN_TASKS // max(1, num_tasks))
+    key_shift = pair_shift_for(query, key, shared_key)
+    key_words = count_words(key_dim, key_shift)
+    group_tokens = tokens if picks is None else 1
+    num_groups = batch * tokens // group_tokens * kv_heads
+    group_rows = group_tokens * heads // kv_heads
+    task_rows = choose_task_rows(num_groups, group_rows, key_words + state_height(value_dim))
+    num_tasks = num_groups * -(-group_rows // task_rows)
+    num_splits = -(-MIN_TASKS // num_tasks)
+    sizes = Sizes(
+        num_tasks,
+        num_splits,
+        task_rows,
+        tokens,
+        group_tokens,
+        heads,
+        kv_heads,
+        key_dim - shared_dim,
+        shared_dim,
+        value_dim,
+        num_picks=0 if picks is None else picks.shape[-1],
+        num_later_keys=num_later_keys,
+        key_shift=key_shift,
+        value_shift=pair_shift_for(value) if rounds_weights else 0,
+    )
+
+    state_floats = task_rows * state_height(value_dim)
+    spare_floats = LANES * PANEL_TOKENS  # Transposing the last state reads whole squares.
     max_parts = thread_count() * (PREFILL_PARTS_PER_THREAD if tokens > 1 else 1)
-    num_parts = min(num_tasks * num_splits, max_parts) or 1
+    num_parts = min(num_tasks * num_splits, max_parts)
     stage_parts: tuple[int, ...] = (num_parts,)
     split_states = None
     if num_splits > 1:
-        stage_parts = (num_parts, min(num_parts, num_tasks) or 1)
-        split_states = shared_scratch(num_tasks * num_splits * state_floats)
+        stage_parts = (num_parts, min(num_parts, num_tasks))
+        split_states = shared_scratch(num_tasks * num_splits * state_floats + spare_floats)
 
-    scratch_floats = state_floats + TASK_ROWS * (2 + round_up(key_dim, UNROLL)) + BLOCK_KEYS * (BLOCK_PITCH + TASK_ROWS)
     attention_worker(
         stage_parts,
-        scratch_floats + max(key_dim, value_dim),  # One whole query or output must fit where the block is.
+        lay_out(LINE_BYTES, task_rows, key_words, value_dim).end // 4 + state_floats + spare_floats,
+        array("q", sizes),
         query.contiguous(),
         out,
+        log_sums,
         key_mask,
         first_keys,
+        picks,
         split_states,
         key,
         Extent(key, is_stride=True),
         key.stride(1),
         key.stride(2),
+        shared_key if shared_dim else None,
+        shared_key.stride(0),
+        shared_key.stride(1),
         value,
         Extent(value, is_stride=True),
         value.stride(1),
         value.stride(2),
-        num_tasks,
-        num_splits,
-        tokens,
         Extent(key),
-        heads,
-        kv_heads,
-        key_dim,
-        value_dim,
         float(scale),
     )
-    return out
 
 
-class HeadView(NamedTuple):
-    """One head's keys or values in one sequence of the batch. `start` and `token_stride` count elements."""
-
-    tensor: int
-    start: int
-    token_stride: int
-    dim: int
+def choose_task_rows(num_groups: int, group_rows: int, words_per_row: int) -> int:
+    """Cut each group of rows evenly. A longer task packs its keys less often, but there must be enough tasks."""
+    max_rows = max(MIN_TASK_ROWS, min(MAX_TASK_WORDS // words_per_row, num_groups * group_rows // MIN_TASKS))
+    tasks_per_group = -(-group_rows // max_rows)
+    return round_up(-(-group_rows // tasks_per_group), PANEL_TOKENS)
 
 
 class Task(NamedTuple):
-    """Some of the rows `[tokens, heads_per_kv_head]` that attend to one head of keys."""
+    """Some of the rows `[group_tokens, heads / kv_heads]` that attend to the same keys."""
 
-    batch_index: int
+    first_token: int  # The group starts at this index of the flattened `[batch, tokens]`.
     kv_head: int
     first_row: int
     rows: int
-    tokens: int
-    heads: int
-    heads_per_kv_head: int
 
 
 @Worker
@@ -146,182 +231,171 @@ def attention_worker(
     part: int,
     num_parts: int,
     scratch: int,
+    sizes_address: int,
     query: int,
     out: int,
+    log_sums: int,
     key_mask: int,
     first_keys: int,
+    picks: int,
     split_states: int,
     key: int,
     key_batch_stride: int,
     key_token_stride: int,
     key_head_stride: int,
+    shared_key: int,
+    shared_batch_stride: int,
+    shared_token_stride: int,
     value: int,
     value_batch_stride: int,
     value_token_stride: int,
     value_head_stride: int,
-    num_tasks: int,
-    num_splits: int,
-    tokens: int,
     num_keys: int,
-    heads: int,
-    kv_heads: int,
-    key_dim: int,
-    value_dim: int,
     scale_bits: int,
     stage: int,
 ) -> None:
     """`split_states` is `[num_tasks, num_splits]` states, or 0 if the keys are not split. A short cache uses fewer."""
-    rows = tokens * heads // kv_heads
-    state_bytes = 4 * TASK_ROWS * state_height(value_dim)
-    tasks_per_kv_head = (rows + TASK_ROWS - 1) // TASK_ROWS
-    split_keys = round_up((num_keys + num_splits - 1) // num_splits, MIN_SPLIT_KEYS)
-    items_per_task = 1 if stage != SCAN_STAGE else (num_keys + split_keys - 1) // split_keys
+    sizes = read_sizes(sizes_address)
+    key_words = count_words(sizes.own_dim + sizes.shared_dim, sizes.key_shift)
+    space = lay_out(scratch + LINE_BYTES, sizes.task_rows, key_words, sizes.value_dim)
+    for lane in range(PANEL_TOKENS):
+        as_f32(scratch)[lane] = float_from_bits(scale_bits)
+    height = state_height(sizes.value_dim)
+    state_bytes = 4 * sizes.task_rows * height
+    num_indices = sizes.num_picks if picks else num_keys
+    split_keys = round_up((num_indices + sizes.num_splits - 1) // sizes.num_splits, MIN_SPLIT_KEYS)
+    num_used_splits = (num_indices + split_keys - 1) // split_keys
+    items_per_task = num_used_splits if stage == SCAN_STAGE else 1
 
-    for item in range(part, num_tasks * items_per_task, num_parts):
+    for item in range(part, sizes.num_tasks * items_per_task, num_parts):
         task_index, split = divmod(item, items_per_task)
-        batch_index, kv_head = divmod(task_index // tasks_per_kv_head, kv_heads)
-        first_row = task_index % tasks_per_kv_head * TASK_ROWS
-        task_rows = min(TASK_ROWS, rows - first_row)
-        task = Task(batch_index, kv_head, first_row, task_rows, tokens, heads, heads // kv_heads)
-        state = split_states + state_bytes * (task_index * num_splits + split) if split_states else scratch
+        task = find_task(sizes, task_index)
+        state = split_states + state_bytes * (task_index * sizes.num_splits + split) if split_states else space.end
 
         if stage == SCAN_STAGE:
-            key_start = batch_index * key_batch_stride + kv_head * key_head_stride
-            keys = HeadView(key, key_start, key_token_stride, key_dim)
-            value_start = batch_index * value_batch_stride + kv_head * value_head_stride
-            values = HeadView(value, value_start, value_token_stride, value_dim)
-            bounds = scratch + state_bytes
-            queries = bounds + 8 * TASK_ROWS
-            block = queries + 4 * TASK_ROWS * round_up(key_dim, UNROLL)
-            pack_queries(task, query, key_dim, float_from_bits(scale_bits), queries, block)
-            begin, end = write_bounds(task, first_keys, num_keys, bounds)
+            sequence = task.first_token // sizes.tokens
+            key_start = sequence * key_batch_stride + task.kv_head * key_head_stride
+            value_start = sequence * value_batch_stride + task.kv_head * value_head_stride
+            keys = Keys(
+                Vectors(key, key_start, key_token_stride, sizes.own_dim),
+                Vectors(shared_key, sequence * shared_batch_stride, shared_token_stride, sizes.shared_dim),
+                Vectors(value, value_start, value_token_stride, sizes.value_dim),
+                num_keys,
+                key_mask + sequence * num_keys if key_mask else 0,
+                picks + 8 * task.first_token * sizes.num_picks if picks else 0,
+                sizes.key_shift,
+                sizes.value_shift,
+            )
+            begin, end = write_bounds(sizes, task, first_keys, num_keys, space.bounds)
             begin = max(begin, split * split_keys)
-            end = min(end, (split + 1) * split_keys)
-            sequence_mask = key_mask + batch_index * num_keys if key_mask else 0
-            scan_keys(task.rows, queries, keys, values, begin, end, bounds, sequence_mask, state, block)
+            end = min(end, (split + 1) * split_keys, num_indices)
+            while end > begin and position_of(keys, end - 1) < 0:  # A short context leaves the last picks empty.
+                end -= 1
+            for row in range(0, task.rows, PANEL_TOKENS):
+                reset_state(state + 4 * row * height, height)
+            if end > begin:
+                pack_queries(sizes, task, query, space)
+                scan_keys(keys, begin, end, task.rows, scratch, state, space)
         else:
-            for other_split in range(1, (num_keys + split_keys - 1) // split_keys):
+            for other_split in range(1, num_used_splits):
                 for row in range(0, task.rows, PANEL_TOKENS):
-                    panel_state = state + 4 * row * state_height(value_dim)
-                    merge_states(panel_state, panel_state + other_split * state_bytes, state_height(value_dim), scratch)
+                    panel_state = state + 4 * row * height
+                    merge_states(panel_state, panel_state + other_split * state_bytes, height, space.factors)
 
         if stage != SCAN_STAGE or not split_states:
-            write_output(task, state, value_dim, out, scratch + state_bytes)
+            write_output(sizes, task, state, out, log_sums, space.buffer)
 
 
 @helper
-def flat_index(task: Task, row: int) -> int:
+def read_sizes(address: int) -> Sizes:
+    x = as_i64(address)
+    return Sizes(x[0], x[1], x[2], x[3], x[4], x[5], x[6], x[7], x[8], x[9], x[10], x[11], x[12], x[13])
+
+
+@helper
+def find_task(sizes: Sizes, index: int) -> Task:
+    group_rows = sizes.group_tokens * sizes.heads // sizes.kv_heads
+    group, place = divmod(index, (group_rows + sizes.task_rows - 1) // sizes.task_rows)
+    first_row = place * sizes.task_rows
+    first_token = group // sizes.kv_heads * sizes.group_tokens
+    return Task(first_token, group % sizes.kv_heads, first_row, min(sizes.task_rows, group_rows - first_row))
+
+
+@helper
+def flat_index(sizes: Sizes, task: Task, row: int) -> int:
     """Return the index of a task's row in the flattened `[batch, tokens, heads]`."""
-    token, head = divmod(task.first_row + row, task.heads_per_kv_head)
-    return (task.batch_index * task.tokens + token) * task.heads + task.kv_head * task.heads_per_kv_head + head
+    heads_per_kv_head = sizes.heads // sizes.kv_heads
+    token, head = divmod(task.first_row + row, heads_per_kv_head)
+    return (task.first_token + token) * sizes.heads + task.kv_head * heads_per_kv_head + head
 
 
 @helper
-def pack_queries(task: Task, query: int, key_dim: int, scale: np.float32, queries: int, scratch: int) -> None:
-    """Scale the task's queries, and transpose them into the panels at `queries`."""
-    padded_dim = round_up(key_dim, UNROLL)
-    clear_floats(queries, round_up(task.rows, PANEL_TOKENS) * padded_dim)
-    for row in range(task.rows):
-        read_floats(query, flat_index(task, row) * key_dim, key_dim, scratch)
-        lane = as_f32(queries + 4 * (row // PANEL_TOKENS * PANEL_TOKENS * padded_dim + row % PANEL_TOKENS))
-        for i in range(key_dim):
-            lane[i * PANEL_TOKENS] = scale * as_f32(scratch)[i]
+def pack_queries(sizes: Sizes, task: Task, query: int, space: Workspace) -> None:
+    key_dim = sizes.own_dim + sizes.shared_dim
+    queries = Vectors(query, 0, key_dim, key_dim)
+    words = count_words(key_dim, sizes.key_shift)
+    pitch = buffer_pitch(words)
+    for first_row in range(0, task.rows, PANEL_TOKENS):
+        count = min(PANEL_TOKENS, task.rows - first_row)
+        for lane in range(count):
+            start = space.buffer + 4 * lane * pitch
+            end = read_words(queries, flat_index(sizes, task, first_row + lane), sizes.key_shift, start)
+            clear_between(end, start + 4 * words)
+        fill_panel(space.buffer, count, words, space.queries + 4 * first_row * pitch)
 
 
 @helper
-def write_bounds(task: Task, first_keys: int, num_keys: int, bounds: int) -> tuple[int, int]:
+def write_bounds(sizes: Sizes, task: Task, first_keys: int, num_keys: int, bounds: int) -> tuple[int, int]:
     """Write each row's first and last key to `bounds`, and return the range of keys that covers them all."""
     begin = num_keys
-    end = 0
+    last_key = 0
     lines = as_i32(bounds)
     for row in range(round_up(task.rows, PANEL_TOKENS)):  # The lanes after the last row repeat it.
-        token = (task.first_row + min(row, task.rows - 1)) // task.heads_per_kv_head
-        first_key = as_i64(first_keys)[task.batch_index * task.tokens + token] if first_keys else 0
-        last_key = num_keys - task.tokens + token
+        token = flat_index(sizes, task, min(row, task.rows - 1)) // sizes.heads
+        first_key = as_i64(first_keys)[token] if first_keys else 0
+        # A row sees all its picks, and none of their indices stands for its own position.
+        last_key = sizes.num_picks or num_keys + sizes.num_later_keys - sizes.tokens + token % sizes.tokens
         panel = row // PANEL_TOKENS
         lines[row + panel * PANEL_TOKENS] = first_key
         lines[row + (panel + 1) * PANEL_TOKENS] = last_key
         begin = min(begin, first_key)
-        end = max(end, last_key + 1)
-    return begin, end
+    return begin, last_key + 1
 
 
 @helper
-def load_block(view: HeadView, first_key: int, count: int, left: int, block: int) -> int:
-    """Load the channels from `left` on of `count` keys or values, padded with zeros. Return the number of channels."""
-    width = min(BLOCK_CHANNELS, view.dim - left)
-    for key in range(round_up(count, BLOCK_MULTIPLE)):
-        loaded = width if key < count else 0
-        start = view.start + (first_key + key) * view.token_stride + left
-        read_floats(view.tensor, start, loaded, block + 4 * key * BLOCK_PITCH)
-        for i in range(loaded, round_up(width, BLOCK_MULTIPLE)):
-            as_f32(block)[key * BLOCK_PITCH + i] = 0
-    return width
-
-
-@helper
-def scan_keys(
-    rows: int,
-    queries: int,
-    keys: HeadView,
-    values: HeadView,
-    begin: int,
-    end: int,
-    bounds: int,
-    key_mask: int,
-    state: int,
-    block: int,
-) -> None:
-    """Compute the rows' softmax state over the keys from `begin` to `end`, BLOCK_KEYS at a time."""
-    scores = block + 4 * BLOCK_KEYS * BLOCK_PITCH
-    height = state_height(values.dim)
-    padded_dim = round_up(keys.dim, UNROLL)
-    element_bytes = 2 if keys.tensor & BF16_FLAG else 4
-    for row in range(0, rows, PANEL_TOKENS):
-        reset_state(state + 4 * row * height, height)
-
-    for first_key in range(begin, end, BLOCK_KEYS):
-        count = min(BLOCK_KEYS, end - first_key)
-        # MLA's latents lie one after another, so the first panel's tiles can prefetch those that come next.
-        ahead = keys.tensor % BF16_FLAG + element_bytes * (keys.start + (first_key + BLOCK_KEYS) * keys.token_stride)
-        are_adjacent = keys.token_stride == keys.dim
-        prefetch_stride = element_bytes * UNROLL * TILE_ROWS // PREFETCHES_PER_ROUND if are_adjacent else 0
-
-        # The scores are `keys @ queries`.
-        clear_floats(scores, round_up(rows, PANEL_TOKENS) * BLOCK_KEYS)
-        for left in range(0, keys.dim, BLOCK_CHANNELS):
-            depth = round_up(load_block(keys, first_key, count, left, block), UNROLL)
-            for row in range(0, rows, PANEL_TOKENS):
-                for key in range(0, count, TILE_ROWS):
-                    panel = queries + 4 * (row * padded_dim + left * PANEL_TOKENS)
-                    tile = scores + 4 * (row * BLOCK_KEYS + key * PANEL_TOKENS)
-                    stride = prefetch_stride if row == 0 else 0
-                    multiply_tile(rows - row, block + 4 * key * BLOCK_PITCH, panel, depth, tile, ahead, stride, 0)
-                    ahead += stride * PREFETCHES_PER_ROUND * depth // UNROLL
-
-        for row in range(0, rows, PANEL_TOKENS):
-            panel = scores + 4 * row * BLOCK_KEYS
-            panel_state = state + 4 * row * height
-            scores_to_weights(panel, first_key, count, bounds + 8 * row, key_mask, panel_state, height, block)
-
-        # The state gains `valuesᵀ @ weights`.
-        for left in range(0, values.dim, BLOCK_CHANNELS):
-            width = load_block(values, first_key, count, left, block)
-            depth = round_up(count, UNROLL)
-            for row in range(0, rows, PANEL_TOKENS):
-                for channel in range(0, width, TILE_ROWS):
-                    panel = scores + 4 * row * BLOCK_KEYS
-                    tile = state + 4 * (row * height + (left + channel) * PANEL_TOKENS)
-                    multiply_transposed_tile(rows - row, block + 4 * channel, panel, depth, tile, block, 0, 0)
-
-
-@helper
-def write_output(task: Task, state: int, value_dim: int, out: int, scratch: int) -> None:
-    """Divide each row's weighted values by the sum of its weights."""
+def write_output(sizes: Sizes, task: Task, state: int, out: int, log_sums: int, buffer: int) -> None:
+    """Divide each row's weighted values by the sum of its weights, or with `log_sums` merge them into `out`."""
+    value_dim = sizes.value_dim
     height = state_height(value_dim)
-    for row in range(task.rows):
-        lane = as_f32(state + 4 * (row // PANEL_TOKENS * PANEL_TOKENS * height + row % PANEL_TOKENS))
-        inverse_sum = ONE / lane[(height - WEIGHT_SUM_LINE) * PANEL_TOKENS]
-        for i in range(value_dim):
-            as_f32(scratch)[i] = inverse_sum * lane[i * PANEL_TOKENS]
-        write_floats(scratch, value_dim, out, flat_index(task, row) * value_dim)
+    pitch = buffer_pitch(value_dim)
+    for first_row in range(0, task.rows, PANEL_TOKENS):
+        count = min(PANEL_TOKENS, task.rows - first_row)
+        panel_state = state + 4 * first_row * height
+        transpose(panel_state, PANEL_TOKENS, value_dim, count, buffer, pitch)
+        for lane in range(count):
+            index = flat_index(sizes, task, first_row + lane)
+            sums = buffer + 4 * lane * pitch
+            weight_sum = as_f32(panel_state)[(height - WEIGHT_SUM_LINE) * PANEL_TOKENS + lane]
+            if log_sums:
+                max_score = as_f32(panel_state)[(height - MAX_SCORE_LINE) * PANEL_TOKENS + lane]
+                merge_row(sums, weight_sum, max_score, value_dim, out + 4 * index * value_dim, log_sums + 4 * index)
+            else:
+                inverse_sum = ONE / weight_sum
+                for i in range(value_dim):
+                    as_f32(sums)[i] *= inverse_sum
+                write_floats(sums, value_dim, out, index * value_dim)
+
+
+@helper
+def merge_row(sums: int, weight_sum: np.float32, max_score: np.float32, count: int, output: int, log_sum: int) -> None:
+    """Average a row's running output and its result for the new keys, each by its share of the whole softmax."""
+    old_log_sum = as_f32(log_sum)[0]
+    base = max(old_log_sum, max_score)
+    old_weight = exp_neg_abs(old_log_sum - base)
+    new_factor = exp_neg_abs(max_score - base)
+    total = old_weight + new_factor * weight_sum
+    old_weight /= total
+    new_factor /= total
+    for i in range(count):
+        as_f32(output)[i] = old_weight * as_f32(output)[i] + new_factor * as_f32(sums)[i]
+    as_f32(log_sum)[0] = base + np.log(total)

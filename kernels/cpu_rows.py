@@ -28,10 +28,20 @@ def as_rows(x: Tensor) -> Tensor:
     return rows if rows.stride(1) == 1 else rows.contiguous()
 
 
-# RMS norm
+# Norms
 
 
 def rms_norm(x: Tensor, weight: Tensor | float, eps: float) -> Tensor:
+    return normalize(x, weight, None, eps)
+
+
+def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+    expect_shape(bias, x.shape[-1])
+    return normalize(x, weight, bias.contiguous(), eps)
+
+
+def normalize(x: Tensor, weight: Tensor | float, bias: Tensor | None, eps: float) -> Tensor:
+    """Do `layer_norm` if there is a bias, and otherwise `rms_norm`."""
     columns = x.shape[-1]
     out = empty(x.shape, x.dtype)
     row_stride = columns
@@ -46,8 +56,19 @@ def rms_norm(x: Tensor, weight: Tensor | float, eps: float) -> Tensor:
         vector_weight = None
         scalar_weight = float(weight)
     sizes = (x.numel() // columns, columns, float(eps))
-    rms_norm_worker(parts_for(x.numel()), 2 * columns, x, row_stride, vector_weight, scalar_weight, out, *sizes)
+    norm_worker(parts_for(x.numel()), 3 * columns, x, row_stride, vector_weight, scalar_weight, bias, out, *sizes)
     return out
+
+
+@helper
+def subtract_mean(values: int, count: int) -> None:
+    row = as_f32(values)
+    total = ZERO
+    for i in range(count):
+        total += row[i]
+    mean = total / np.float32(count)
+    for i in range(count):
+        row[i] -= mean
 
 
 @helper
@@ -56,7 +77,7 @@ def inverse_rms(values: int, count: int, eps_bits: int) -> np.float32:
 
 
 @Worker
-def rms_norm_worker(
+def norm_worker(
     part: int,
     num_parts: int,
     scratch: int,
@@ -64,12 +85,13 @@ def rms_norm_worker(
     row_stride: int,
     vector_weight: int,
     scalar_weight_bits: int,
+    bias: int,
     out: int,
     rows: int,
     columns: int,
     eps_bits: int,
 ) -> None:
-    """`scratch` holds a row, and then the weights."""
+    """`scratch` holds a row, the weights, and any bias."""
     values = as_f32(scratch)
     weights = as_f32(scratch + 4 * columns)
     if vector_weight:
@@ -77,11 +99,17 @@ def rms_norm_worker(
     else:
         for i in range(columns):
             weights[i] = float_from_bits(scalar_weight_bits)
+    if bias:
+        read_floats(bias, 0, columns, scratch + 8 * columns)
     for row in part_range(part, num_parts, rows):
         read_floats(x, row * row_stride, columns, scratch)
+        if bias:
+            subtract_mean(scratch, columns)
         scale = inverse_rms(scratch, columns, eps_bits)
         for i in range(columns):
             values[i] *= scale * weights[i]
+        if bias:
+            add_scaled(scratch, ONE, scratch + 8 * columns, columns)
         write_floats(scratch, columns, out, row * columns)
 
 

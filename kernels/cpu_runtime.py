@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from .cpu_vectors import F32, I8, I16, I32, I64, Emitter, IRBuilder, Type, Value
+from .cpu_vectors import F32, I8, I16, I32, I64, L2, Emitter, IRBuilder, Type, Value
 from .numba_internals import WITHOUT_ALLOCATOR, BaseContext, void_result
 
 # The `try` keeps transformers from demanding Numba, which is optional.
@@ -102,6 +102,11 @@ def to_bfloat16(emit: Emitter, value: Value) -> Value:
 @primitive(VOID)
 def prefetch(emit: Emitter, address: Value) -> None:
     emit.prefetch(emit.pointer(address))
+
+
+@primitive(VOID)
+def prefetch_to_l2(emit: Emitter, address: Value) -> None:
+    emit.prefetch(emit.pointer(address), level=L2)
 
 
 @helper

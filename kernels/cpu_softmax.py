@@ -11,10 +11,11 @@ The scores have a line for each key. The state of a panel is `height` lines:
 from collections.abc import Callable
 
 from .cpu_math import ONE, add_scaled, exp_neg_abs
-from .cpu_runtime import VOID, Primitive, as_f32, as_u8, clear_floats, helper, jitable, primitive, read_floats, round_up
+from .cpu_runtime import VOID, Primitive, as_f32, clear_floats, helper, jitable, primitive, read_floats, round_up
 from .cpu_tiles import PANEL_TOKENS, TILE_ROWS
 from .cpu_vectors import (
     F32_VECTOR,
+    HIGH_HALF,
     I1,
     I32,
     I32_VECTOR,
@@ -58,8 +59,8 @@ def line_address(emit: Emitter, start: Value, index: Value) -> Value:
 
 
 @primitive(VOID)
-def mask_scores(emit: Emitter, scores: Value, key: Value, is_token: Value, bounds: Value, max_scores: Value) -> None:
-    """Set one key's scores to -inf for the rows that do not see it, and raise `max_scores` to the other scores.
+def mask_scores(emit: Emitter, scores: Value, key: Value, is_token: Value, bounds: Value) -> None:
+    """Set one key's scores to -inf for the rows that do not see it.
 
     `bounds` is two lines of int32, with each row's first and last key. The last is the row's own position, and a key
     that is padding is seen only from there.
@@ -69,20 +70,15 @@ def mask_scores(emit: Emitter, scores: Value, key: Value, is_token: Value, bound
     position = emit.shuffle(position, position, [0] * LANES)
     first_keys = load_line(emit, bounds, I32_VECTOR)
     last_keys = load_line(emit, bounds, I32_VECTOR, LINE_BYTES)
-    halves = zip(load_line(emit, scores), load_line(emit, max_scores), first_keys, last_keys, strict=True)
 
     masked_scores = []
-    new_max_scores = []
-    for score, max_score, first_key, last_key in halves:
+    for score, first_key, last_key in zip(load_line(emit, scores), first_keys, last_keys, strict=True):
         first_key = builder.select(builder.trunc(is_token, I1), first_key, last_key)
         is_seen = builder.and_(
             builder.icmp_signed(">=", position, first_key), builder.icmp_signed("<=", position, last_key)
         )
-        masked = builder.select(is_seen, score, constant(F32_VECTOR, float("-inf")))
-        masked_scores.append(masked)
-        new_max_scores.append(builder.select(builder.fcmp_ordered(">", masked, max_score), masked, max_score))
+        masked_scores.append(builder.select(is_seen, score, constant(F32_VECTOR, float("-inf"))))
     store_line(emit, masked_scores, scores)
-    store_line(emit, new_max_scores, max_scores)
 
 
 def make_line_update(operation: Callable[[IRBuilder, Value, Value], Value]) -> Primitive:
@@ -103,19 +99,48 @@ def make_line_update(operation: Callable[[IRBuilder, Value, Value], Value]) -> P
     return update_lines
 
 
+def make_line_reduction(operation: Callable[[IRBuilder, Value, Value], Value]) -> Primitive:
+    """Make the primitive that replaces the line `result` with `operation(line, result)`, for each of `count` lines."""
+
+    @primitive(VOID)
+    def reduce_lines(emit: Emitter, lines: Value, count: Value, result: Value) -> None:
+        def take_line(index: Value, results: list[Value]) -> list[Value]:
+            registers = load_line(emit, line_address(emit, lines, index))
+            return [operation(emit.builder, left, right) for left, right in zip(registers, results, strict=True)]
+
+        store_line(emit, emit.loop(count, load_line(emit, result), take_line), result)
+
+    return reduce_lines
+
+
+def larger_of(builder: IRBuilder, left: Value, right: Value) -> Value:
+    return builder.select(builder.fcmp_ordered(">", left, right), left, right)
+
+
 subtract_from_lines = make_line_update(IRBuilder.fsub)
 multiply_lines = make_line_update(IRBuilder.fmul)
+sum_lines = make_line_reduction(IRBuilder.fadd)
+max_of_lines = make_line_reduction(larger_of)
 
 
 @primitive(VOID)
-def sum_lines(emit: Emitter, lines: Value, count: Value, total: Value) -> None:
-    """Add `count` lines to the line `total`."""
+def pair_lines(emit: Emitter, lines: Value, num_pairs: Value) -> None:
+    """Round each two lines of weights to bf16, and join them into one line of pairs, in place."""
+    builder = emit.builder
 
-    def add_line(index: Value, sums: list[Value]) -> list[Value]:
-        registers = load_line(emit, line_address(emit, lines, index))
-        return [emit.builder.fadd(left, right) for left, right in zip(sums, registers, strict=True)]
+    def rounded(weights: Value) -> Value:
+        # Carrying into the sign would turn NaN into zero, but the sum of the weights has it by now.
+        bits = builder.add(weights, constant(I32_VECTOR, 1 << 15))
+        return builder.and_(bits, constant(I32_VECTOR, HIGH_HALF))
 
-    store_line(emit, emit.loop(count, load_line(emit, total), add_line), total)
+    def pair_line(index: Value, _: list[Value]) -> list[Value]:
+        source = line_address(emit, lines, builder.add(index, index))
+        halves = zip(load_line(emit, source, I32_VECTOR), load_line(emit, source, I32_VECTOR, LINE_BYTES), strict=True)
+        pairs = [emit.pack_bf16(rounded(even), rounded(odd)) for even, odd in halves]
+        store_line(emit, pairs, line_address(emit, lines, index))
+        return []
+
+    emit.loop(num_pairs, [], pair_line)
 
 
 @helper
@@ -137,41 +162,34 @@ def reset_state(state: int, height: int) -> None:
 
 
 @helper
-def rescale_state(state: int, height: int, new_max_scores: int) -> None:
-    """Make the sums relative to the line `new_max_scores`, which is at least the state's own."""
+def raise_max_scores(state: int, height: int, scores: int, count: int, factors: int) -> None:
+    """Raise the state's largest scores to cover `count` more lines. Its sums must then be multiplied by `factors`."""
     max_scores = state + (height - MAX_SCORE_LINE) * LINE_BYTES
-    # That line holds the factors `exp(old - new)` until it gets its new values.
-    subtract_from_lines(max_scores, 1, new_max_scores)
-    exponentiate_lines(max_scores, 1)
-    multiply_lines(state, height - MAX_SCORE_LINE, max_scores)
-    read_floats(new_max_scores, 0, PANEL_TOKENS, max_scores)
+    read_floats(max_scores, 0, PANEL_TOKENS, factors)
+    max_of_lines(scores, count, max_scores)
+    subtract_from_lines(factors, 1, max_scores)
+    exponentiate_lines(factors, 1)
 
 
 @helper
-def scores_to_weights(
-    scores: int, first_key: int, count: int, bounds: int, key_mask: int, state: int, height: int, scratch: int
-) -> None:
-    """Turn the scores of `count` keys into weights, in place, and add these to the state's sum of weights."""
-    max_scores = scratch
-    read_floats(state, (height - MAX_SCORE_LINE) * PANEL_TOKENS, PANEL_TOKENS, max_scores)
-    for index in range(count):
-        line = scores + index * LINE_BYTES
-        key = first_key + index
-        is_token = key_mask == 0 or as_u8(key_mask)[key] != 0
-        mask_scores(line, key, is_token, bounds, max_scores)
-    rescale_state(state, height, max_scores)
-    subtract_from_lines(scores, count, max_scores)
+def scores_to_weights(scores: int, count: int, state: int, height: int, factors: int) -> None:
+    """Turn the scores of `count` keys into weights, in place, and add these to the state's sum of weights.
+
+    The weighted sums of the values have yet to be multiplied by the line that this writes to `factors`.
+    """
+    raise_max_scores(state, height, scores, count, factors)
+    subtract_from_lines(scores, count, state + (height - MAX_SCORE_LINE) * LINE_BYTES)
     exponentiate_lines(scores, count)
-    sum_lines(scores, count, state + (height - WEIGHT_SUM_LINE) * LINE_BYTES)
+    weight_sums = state + (height - WEIGHT_SUM_LINE) * LINE_BYTES
+    multiply_lines(weight_sums, 1, factors)
+    sum_lines(scores, count, weight_sums)
 
 
 @helper
 def merge_states(state: int, other: int, height: int, scratch: int) -> None:
     """Add to `state` the state of the same rows over other keys."""
-    max_scores = scratch
-    for lane in range(PANEL_TOKENS):
-        index = (height - MAX_SCORE_LINE) * PANEL_TOKENS + lane
-        as_f32(max_scores)[lane] = max(as_f32(state)[index], as_f32(other)[index])
-    rescale_state(state, height, max_scores)
-    rescale_state(other, height, max_scores)
-    add_scaled(state, ONE, other, (height - MAX_SCORE_LINE) * PANEL_TOKENS)
+    num_sums = height - MAX_SCORE_LINE
+    for own, opposite in (state, other), (other, state):
+        raise_max_scores(own, height, opposite + num_sums * LINE_BYTES, 1, scratch)
+        multiply_lines(own, num_sums, scratch)
+    add_scaled(state, ONE, other, num_sums * PANEL_TOKENS)

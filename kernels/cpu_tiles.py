@@ -9,6 +9,8 @@ same loop, with other data in these roles.
 """
 
 import functools
+from collections.abc import Callable
+from typing import NamedTuple
 
 from .cpu_formats import FORMATS, STEP, Format
 from .cpu_runtime import VOID, Primitive, primitive
@@ -75,8 +77,64 @@ def decode_row(
     emit.switch(format_id, {case_id: functools.partial(emit_case, fmt) for case_id, fmt in enumerate(FORMATS)})
 
 
-def make_tile_product(row_pitch: int, column_pitch: int, is_paired: bool = False) -> Primitive:
-    """Make the tile product for a block whose rows and columns lie so many words apart."""
+class TileLayout(NamedTuple):
+    """A tile's number of rows, and how many words apart its rows, its columns and its rounds lie in a block."""
+
+    rows: int
+    row_pitch: int
+    column_pitch: int
+    round_pitch: int
+
+
+def tile_sums(
+    emit: Emitter,
+    layout: TileLayout,
+    is_paired: bool,
+    num_halves: int,
+    block: Value,
+    panel: Value,
+    depth: Value,
+    start_round: Callable[[Value], None] | None = None,
+) -> list[list[Value]]:
+    """Emit `block [rows, depth] @ panel [depth, PANEL_TOKENS]`, and return its registers `[rows, num_halves]`.
+
+    `depth` is a multiple of UNROLL. `start_round` gets each round's index, and may emit prefetches.
+    """
+    builder = emit.builder
+    # Without the instruction for pairs, such a product is never run, but its callers must still compile.
+    fma = emit.pair_fma if is_paired and HAS_BF16_PAIRS else emit.fma
+    num_sums = layout.rows * num_halves
+    num_chains = 2 if num_sums < 8 else 1  # Fewer than eight sums would wait for their own additions.
+
+    def add_round(index: Value, totals: list[Value]) -> list[Value]:
+        """The running sums are registers `[rows, num_halves, num_chains]`."""
+        weights = emit.at(emit.pointer(block), index, 4 * layout.round_pitch)
+        x = emit.at(emit.pointer(panel), index, 4 * UNROLL * PANEL_TOKENS)
+        if start_round is not None:
+            start_round(index)
+        for column in range(UNROLL):
+            emit.fence()
+            halves = [emit.load(F32_VECTOR, x, REGISTER_BYTES * (2 * column + half)) for half in range(num_halves)]
+            for row in range(layout.rows):
+                weight = emit.broadcast(weights, 4 * (row * layout.row_pitch + column * layout.column_pitch))
+                for half in range(num_halves):
+                    slot = (row * num_halves + half) * num_chains + column % num_chains
+                    totals[slot] = fma(weight, halves[half], totals[slot])
+        return totals
+
+    totals = emit.loop(builder.udiv(depth, I64(UNROLL)), [ZEROS] * (num_sums * num_chains), add_round)
+    sums = [functools.reduce(builder.fadd, totals[i : i + num_chains]) for i in range(0, len(totals), num_chains)]
+    return [sums[i : i + num_halves] for i in range(0, num_sums, num_halves)]
+
+
+def count_halves(emit: Emitter, tokens: Value) -> Value:
+    """Return 1 if `tokens` fit the first half of a panel, which is then the only one to compute, and otherwise 2."""
+    return emit.builder.select(emit.builder.icmp_signed(">", tokens, I64(LANES)), I64(2), I64(1))
+
+
+def make_tile_product(is_paired: bool) -> Primitive:
+    """Make the tile product for a block of decoded weights."""
+    layout = TileLayout(TILE_ROWS, row_pitch=BLOCK_PITCH, column_pitch=1, round_pitch=UNROLL)
 
     @primitive(VOID)
     def multiply(
@@ -92,7 +150,6 @@ def make_tile_product(row_pitch: int, column_pitch: int, is_paired: bool = False
     ) -> None:
         """Do `sums [TILE_ROWS, PANEL_TOKENS] += block [TILE_ROWS, depth] @ panel [depth, PANEL_TOKENS]`.
 
-        `depth` is a multiple of UNROLL. If `tokens` fit the first half of the panel, only that half is computed.
         The sums of bf16 pairs are scaled by `row_scales`, which lie as far apart as the block's rows.
 
         Meanwhile it prefetches memory from `prefetch_start` on, `prefetch_stride` bytes apart. In one burst, those
@@ -100,48 +157,27 @@ def make_tile_product(row_pitch: int, column_pitch: int, is_paired: bool = False
         """
         builder = emit.builder
         out = emit.pointer(sums)
-        fma = emit.pair_fma if is_paired else emit.fma
+
+        def prefetch_ahead(index: Value) -> None:
+            ahead = emit.at(emit.pointer(prefetch_start), builder.mul(index, prefetch_stride), PREFETCHES_PER_ROUND)
+            for line in range(PREFETCHES_PER_ROUND):
+                emit.prefetch(emit.at(ahead, prefetch_stride, line), level=L2)
 
         def emit_case(num_halves: int) -> None:
-            # The running sums are registers `[TILE_ROWS, num_halves, num_chains]`.
-            offsets = [REGISTER_BYTES * (2 * row + half) for row in range(TILE_ROWS) for half in range(num_halves)]
-            num_chains = 2 if len(offsets) < 8 else 1  # Fewer than eight sums would wait for their own additions.
+            for row in range(TILE_ROWS):
+                emit.prefetch(out, REGISTER_BYTES * 2 * row)
+            totals = tile_sums(emit, layout, is_paired, num_halves, block, panel, depth, prefetch_ahead)
+            for row, halves in enumerate(totals):
+                for half, total in enumerate(halves):
+                    offset = REGISTER_BYTES * (2 * row + half)
+                    if is_paired:
+                        total = builder.fmul(total, emit.broadcast(emit.pointer(row_scales), 4 * row * BLOCK_PITCH))
+                    emit.store(builder.fadd(total, emit.load(F32_VECTOR, out, offset)), out, offset)
 
-            def add_round(index: Value, totals: list[Value]) -> list[Value]:
-                weights = emit.at(emit.pointer(block), index, 4 * UNROLL * column_pitch)
-                x = emit.at(emit.pointer(panel), index, 4 * UNROLL * PANEL_TOKENS)
-                ahead = emit.at(emit.pointer(prefetch_start), builder.mul(index, prefetch_stride), PREFETCHES_PER_ROUND)
-                for line in range(PREFETCHES_PER_ROUND):
-                    emit.prefetch(emit.at(ahead, prefetch_stride, line), level=L2)
-                for column in range(UNROLL):
-                    emit.fence()
-                    halves = [
-                        emit.load(F32_VECTOR, x, REGISTER_BYTES * (2 * column + half)) for half in range(num_halves)
-                    ]
-                    for row in range(TILE_ROWS):
-                        weight = emit.broadcast(weights, 4 * (row * row_pitch + column * column_pitch))
-                        for half in range(num_halves):
-                            slot = (row * num_halves + half) * num_chains + column % num_chains
-                            totals[slot] = fma(weight, halves[half], totals[slot])
-                return totals
-
-            for offset in offsets[::num_halves]:
-                emit.prefetch(out, offset)
-            totals = emit.loop(builder.udiv(depth, I64(UNROLL)), [ZEROS] * (len(offsets) * num_chains), add_round)
-            for index, offset in enumerate(offsets):
-                total = functools.reduce(builder.fadd, totals[index * num_chains : (index + 1) * num_chains])
-                if is_paired:
-                    row = index // num_halves
-                    total = builder.fmul(total, emit.broadcast(emit.pointer(row_scales), 4 * row * row_pitch))
-                emit.store(builder.fadd(total, emit.load(F32_VECTOR, out, offset)), out, offset)
-
-        needs_both_halves = builder.zext(builder.icmp_signed(">", tokens, I64(LANES)), I64)
-        emit.switch(needs_both_halves, {0: lambda: emit_case(1), 1: lambda: emit_case(2)})
+        emit.switch(count_halves(emit, tokens), {1: lambda: emit_case(1), 2: lambda: emit_case(2)})
 
     return multiply
 
 
-multiply_tile = make_tile_product(row_pitch=BLOCK_PITCH, column_pitch=1)
-multiply_transposed_tile = make_tile_product(row_pitch=1, column_pitch=BLOCK_PITCH)
-# Without the instruction for pairs this one is never run, but its callers must still compile.
-multiply_paired_tile = make_tile_product(row_pitch=BLOCK_PITCH, column_pitch=1, is_paired=HAS_BF16_PAIRS)
+multiply_tile = make_tile_product(is_paired=False)
+multiply_paired_tile = make_tile_product(is_paired=HAS_BF16_PAIRS)

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from tqdm import tqdm
 
 from ..configuration_kimi_k3 import KDA, MLA, KimiK3TextConfig
+from ..ops.reference_mla import KEY_BLOCK
 
 RUNTIME_BYTES = 256 << 20  # Numba, the kernels' scratch memory and the allocator's slack take this much.
 BYTES_PER_TENSOR = 1200  # Reading the headers leaves this much behind for each tensor of a checkpoint.
@@ -20,6 +21,7 @@ AMPLE_CHUNK_TOKENS = 4096  # No memory is set aside for a longer chunk than this
 PROMPT_ROOM_DIVISOR = 16  # Nor is more set aside than the budget divided by this.
 RING_SLOTS = 4  # A ring of buffers for reading has up to this many.
 FLOAT32_BYTES = 4
+PICK_BYTES = 8
 
 
 # Sizes as people write them
@@ -69,24 +71,25 @@ class ActivationMemory:
         self.num_kda_layers = config.layer_types.count(KDA)
         self.per_token = bytes_per_new_token(config, itemsize)
 
-        # Each MLA layer caches a latent and a shared key for a token, in a buffer that grows by a quarter at a time.
+        # Each MLA layer caches a latent, a shared key and any index key, in a buffer that grows by a quarter at a time.
         latent_size = config.kv_lora_rank + (config.qk_rope_head_dim or 0)
+        if config.dsa_config is not None:
+            latent_size += config.dsa_config["index_head_dim"]
         self.per_latent_token = config.layer_types.count(MLA) * latent_size * itemsize
         self.per_cached_token = self.per_latent_token * 5 // 4
-        # For a prompt, one MLA layer at a time expands all its latents: each head has the output of `kv_b_proj`, and
-        # a whole key that is put together from it.
-        expanded_size = config.qk_nope_head_dim + config.v_head_dim + qk_head_dim(config)
-        self.per_expanded_token = config.num_attention_heads * expanded_size * itemsize
+        self.per_expanded_token = expanded_bytes(config, itemsize)
 
         self.per_logits = config.vocab_size * itemsize
         self.sampling = 3 * config.vocab_size * FLOAT32_BYTES  # Choosing a token takes a few copies of its logits.
 
     def for_context(self, rows: int, context: int, is_prompt: bool) -> int:
         """Return the bytes that rows of `context` tokens take, however many of those tokens are new."""
-        per_context_token = self.per_cached_token
-        if is_prompt:
-            per_context_token += self.per_expanded_token
-        return rows * (self.kda_state + self.sampling + context * per_context_token)
+        block = self.for_key_block(context) if is_prompt else 0
+        return rows * (self.kda_state + self.sampling + context * self.per_cached_token + block)
+
+    def for_key_block(self, context: int) -> int:
+        """Return the bytes of the keys that a prompt expands at a time. A longer block is part of `per_token`."""
+        return min(context, KEY_BLOCK) * self.per_expanded_token
 
     def for_pass(self, rows: int, tokens: int, context: int, num_logits: int = 1) -> int:
         """Return the bytes of a pass without gradients. `context` includes the `tokens` that are new."""
@@ -95,7 +98,7 @@ class ActivationMemory:
 
     def for_layers(self, rows: int, tokens: int, context: int, has_cache: bool) -> int:
         """Return `for_pass` without the head. If no cache keeps them, only one layer's state exists at a time."""
-        per_row = tokens * self.per_token + context * self.per_expanded_token
+        per_row = tokens * self.per_token + self.for_key_block(context)
         if has_cache:
             return rows * (per_row + self.kda_state + context * self.per_cached_token)
         return rows * (per_row + self.kda_state // max(1, self.num_kda_layers))
@@ -147,6 +150,24 @@ def qk_head_dim(config: KimiK3TextConfig) -> int:
     return config.qk_nope_head_dim + (config.qk_rope_head_dim or 0)
 
 
+def expanded_bytes(config: KimiK3TextConfig, itemsize: int) -> int:
+    """Return what expanding one latent takes: for each head, the output of `kv_b_proj` and a whole key made from it."""
+    return config.num_attention_heads * (config.qk_nope_head_dim + config.v_head_dim + qk_head_dim(config)) * itemsize
+
+
+def mla_bytes_per_token(config: KimiK3TextConfig, itemsize: int) -> int:
+    heads = config.num_attention_heads
+    # Every form has its queries, its output and the output's gate.
+    common = 3 * heads * qk_head_dim(config) * itemsize
+    in_blocks = expanded_bytes(config, itemsize) + heads * config.v_head_dim * FLOAT32_BYTES
+    if config.dsa_config is None:
+        return common + in_blocks
+    # Sparse attention has the absorbed queries and their mix of latents, and the indexer's queries and picks.
+    absorbed = heads * (2 * config.kv_lora_rank + (config.qk_rope_head_dim or 0)) * itemsize
+    index_queries = config.dsa_config["index_num_heads"] * config.dsa_config["index_head_dim"] * itemsize
+    return common + max(in_blocks, absorbed) + index_queries + config.dsa_config["index_topk"] * PICK_BYTES
+
+
 def kda_channels(config: KimiK3TextConfig) -> int:
     options = config.linear_attn_config or {}
     return options.get("num_heads", 0) * options.get("head_dim", 0)
@@ -172,8 +193,7 @@ def bytes_per_new_token(config: KimiK3TextConfig, itemsize: int) -> int:
     in_kda = 9 * kda_channels(config) * FLOAT32_BYTES
     # The dense MLP has its gate, its up projection, their activation and one temporary.
     in_mlp = 4 * config.intermediate_size * itemsize
-    # MLA has its queries, its output and the output's gate. Keys and values are counted with the context.
-    in_mla = 3 * config.num_attention_heads * qk_head_dim(config) * itemsize
+    in_mla = mla_bytes_per_token(config, itemsize)
 
     # Beside the finished residual blocks are a few tensors such as the running sum, its mix and a sub-layer's output.
     num_layers = len(config.layer_types)

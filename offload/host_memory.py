@@ -192,10 +192,7 @@ class HostMemory:
         """Raise if the machine cannot hold this prompt's context, when it goes through a cache in chunks."""
         if self.activations is None or tokens <= MIN_CHUNK_TOKENS:
             return
-        needed = self.activations.least_for_cache(rows, tokens, num_cached)
-        if rows == 1:  # The chunks of several rows may be so short that MLA does not expand its latents.
-            needed += (num_cached + tokens) * self.activations.per_expanded_token
-        self.require(needed, rows, tokens)
+        self.require(self.activations.least_for_cache(rows, tokens, num_cached), rows, tokens)
 
     def require(self, num_bytes: int, rows: int, tokens: int) -> None:
         """Raise if a call is sure to take more than the machine has, since Linux would then kill the process."""

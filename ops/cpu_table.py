@@ -2,15 +2,25 @@
 
 import torch
 
-from ..kernels.cpu_attention import attention
+from ..kernels.cpu_attention import attend_to_block, attend_to_picks, attention
 from ..kernels.cpu_checksums import block_checksums
+from ..kernels.cpu_indexer import pick_keys
 from ..kernels.cpu_kda import delta_gates, delta_rule, short_conv
 from ..kernels.cpu_kda_backward import delta_rule_backward, short_conv_backward
 from ..kernels.cpu_latents import absorb_query, expand_values, join_tokens, write_last
 from ..kernels.cpu_launch import start_pool
 from ..kernels.cpu_matmul import float_linear, grouped_linear, linear
 from ..kernels.cpu_routing import add_choices, route, sort_choices
-from ..kernels.cpu_rows import add, cast, float_zeros, gated_activation, mix_residuals, rms_norm, sigmoid_gate
+from ..kernels.cpu_rows import (
+    add,
+    cast,
+    float_zeros,
+    gated_activation,
+    layer_norm,
+    mix_residuals,
+    rms_norm,
+    sigmoid_gate,
+)
 from ..kernels.cpu_rows_backward import (
     add_choices_backward,
     gated_activation_backward,
@@ -18,7 +28,7 @@ from ..kernels.cpu_rows_backward import (
     sigmoid_gate_backward,
 )
 from ..kernels.cpu_transposed import transposed_grouped_linear, transposed_linear
-from . import reference, reference_kda, reference_mla
+from . import reference, reference_dsa, reference_kda, reference_mla
 from .backends import Op
 from .gradients import CpuKernel
 
@@ -36,6 +46,7 @@ KERNELS: dict[Op, CpuKernel] = {
     reference.join_tokens: CpuKernel(join_tokens),
     reference.sigmoid_gate: CpuKernel(sigmoid_gate, trains=True, backward=sigmoid_gate_backward),
     reference.rms_norm: CpuKernel(rms_norm, trains=True, backward=rms_norm_backward),
+    reference.layer_norm: CpuKernel(layer_norm),
     reference.gated_activation: CpuKernel(gated_activation, trains=True, backward=gated_activation_backward),
     reference.mix_residuals: CpuKernel(mix_residuals, trains=True),
     # Routing
@@ -51,6 +62,10 @@ KERNELS: dict[Op, CpuKernel] = {
     reference_mla.absorb_query: CpuKernel(absorb_query),
     reference_mla.expand_values: CpuKernel(expand_values),
     reference_mla.attention: CpuKernel(attention),
+    reference_mla.attend_to_block: CpuKernel(attend_to_block),
+    # Sparse attention
+    reference_dsa.pick_keys: CpuKernel(pick_keys),
+    reference_dsa.attend_to_picks: CpuKernel(attend_to_picks),
     # Checksums
     reference.block_checksums: CpuKernel(block_checksums, dtypes=(torch.uint8,)),
 }
