@@ -1,7 +1,7 @@
 """A *static step*: one new token for each sequence on a GPU, whose launches are the same whichever caches it serves.
 
 All that depends on the caches, which is their addresses, lengths and masks, lies in one table on each GPU. So a CUDA
-graph of the step serves every later step with as many sequences.
+graph of the step serves every later step with as many sequences. For K3.1, none may be longer than its `max_keys`.
 """
 
 import operator
@@ -15,13 +15,11 @@ from torch import Tensor
 
 from ..configuration_kimi_k3 import KDA
 from ..kernels.triton_addresses import MASK_ROW, POSITION_ROW, Table, latent_table, row_addresses, state_table, upload
+from ..kernels.triton_scratch import key_limit_for
 from .layers import KDALayer, KDAState, is_read_only
 from .model_cache import CacheGroup, KimiK3Cache, caches_in
 
 TOKEN_FLAGS = 0  # This row of a table is 1 for a token and 0 for padding, which leaves KDA's state as it is.
-# K3.1's step needs scratch memory for each key, so its graph serves caches up to some length. These limits are few.
-FIRST_KEY_LIMIT = 1 << 16
-KEY_LIMIT_GROWTH = 4
 
 Devices = Mapping[int, torch.device]  # The GPU of each layer that takes part in the step.
 Tables = Mapping[torch.device, Tensor]
@@ -148,13 +146,6 @@ class StaticStep:
         for member in self.members:
             for layer_idx in last_first:
                 member.layers[layer_idx].advance(1)
-
-
-def key_limit_for(num_keys: int) -> int:
-    limit = FIRST_KEY_LIMIT
-    while limit < num_keys:
-        limit *= KEY_LIMIT_GROWTH
-    return limit
 
 
 def stored_tensors(cache: KimiK3Cache, devices: Devices) -> list[Tensor]:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from .triton_addresses import alignment_of, state_table, upload
-from .triton_attention import load_pointer
+from .triton_caches import load_pointer
 from .triton_launch import block_size, check_tensor, launch, tl, triton
 from .triton_math import softplus
 

@@ -7,8 +7,6 @@ from .triton_launch import IS_INTERPRETED, tl, triton
 
 # The interpreter's bf16 products are wrong, so under it every product takes float32 operands.
 ALWAYS_FLOAT32 = tl.constexpr(IS_INTERPRETED)
-# A running softmax starts from this maximum. It is finite, because the difference of two infinities is NaN.
-MIN_SCORE = tl.constexpr(-3e38)
 
 
 @triton.jit

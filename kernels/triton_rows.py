@@ -94,6 +94,36 @@ def rms_norm_kernel(
     tl.store(out_ptr + offsets, x, mask=mask)
 
 
+def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor | NotImplementedType:
+    width = x.shape[-1]
+    if width > MAX_ROW_WIDTH:
+        return NotImplemented
+    check_tensor(weight, (width,), x.device)
+    check_tensor(bias, (width,), x.device)
+    out = x.new_empty(x.shape)
+    return launch_by_rows(layer_norm_kernel, out, x.contiguous(), weight.contiguous(), bias.contiguous(), eps)
+
+
+@triton.jit(do_not_specialize=["num_rows"])
+def layer_norm_kernel(
+    out_ptr: tl.tensor,
+    x_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    eps: float,
+    num_rows: int,
+    WIDTH: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_WIDTH: tl.constexpr,
+) -> None:
+    offsets, mask, columns = find_rows(num_rows, WIDTH, BLOCK_ROWS, BLOCK_WIDTH)
+    x = tl.load(x_ptr + offsets, mask=mask, other=0).to(tl.float32)
+    x = tl.where(mask, x - tl.sum(x, axis=1, keep_dims=True) / WIDTH, 0)
+    weight = tl.load(weight_ptr + columns, mask=columns < WIDTH, other=0).to(tl.float32)
+    bias = tl.load(bias_ptr + columns, mask=columns < WIDTH, other=0).to(tl.float32)
+    tl.store(out_ptr + offsets, x * inverse_rms(x, eps, WIDTH) * weight + bias, mask=mask)
+
+
 def mix_residuals(
     candidates: Sequence[Tensor], norm_weight: Tensor, query: Tensor, eps: float
 ) -> Tensor | NotImplementedType:

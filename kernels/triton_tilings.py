@@ -50,6 +50,11 @@ def round_up_tokens(num_tokens: int) -> int:
     return next((limit for limit in (FEW_TOKENS, SOME_TOKENS, 1024) if num_tokens <= limit), 1 << 31)
 
 
+def has_large_shared_memory(device: torch.device) -> bool:
+    properties = torch.cuda.get_device_properties(device)
+    return properties.shared_memory_per_block_optin >= LARGE_SHARED_MEMORY  # type: ignore[attr-defined]
+
+
 def candidates_for(problem: Problem) -> list[Tiling]:
     """List the tilings that are worth timing. The first is the default."""
     if problem.is_grouped:
@@ -78,9 +83,7 @@ def small_tilings(problem: Problem) -> list[Tiling]:
 
 def large_tilings(problem: Problem) -> list[Tiling]:
     """With many tokens, the aim is to use each decoded weight for as many of them as there are."""
-    properties = torch.cuda.get_device_properties(problem.device)
-    shared_memory = properties.shared_memory_per_block_optin  # type: ignore[attr-defined]
-    num_stages = 3 if shared_memory >= LARGE_SHARED_MEMORY else 2
+    num_stages = 3 if has_large_shared_memory(problem.device) else 2
     if problem.is_transposed:
         default = Tiling(BLOCK_TOKENS=128, BLOCK_ROWS=64, BLOCK_COLUMNS=128, num_warps=8, num_stages=num_stages)
         return [default, default._replace(BLOCK_TOKENS=64)]

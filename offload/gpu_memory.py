@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 
 from ..configuration_kimi_k3 import KimiK3TextConfig
+from ..kernels.triton_scratch import index_score_bytes
 from ..ops.dispatch import Ops
 from .budget import AMPLE_CHUNK_TOKENS, MIN_CHUNK_TOKENS, ActivationMemory, PassSize, format_bytes
 from .gpu_choices import GPU_WAVE_VALUES
@@ -169,6 +170,7 @@ class GpuMemory:
         self.layer_devices: set[str] = set()  # These are the types of device that the layers run on.
         self.min_reserved = 0
         self.wave_bytes = 0
+        self.has_indexer = False
         self.top_k = 0
         self.optimizer_bytes = 0  # Gradients and the optimizer's state stay on the GPU between passes.
 
@@ -183,6 +185,7 @@ class GpuMemory:
         self.activations = ActivationMemory(config, dtype.itemsize)
         self.min_reserved = min_activation_bytes(config, dtype)
         self.wave_bytes = wave_bytes(config, dtype)
+        self.has_indexer = config.dsa_config is not None
         self.top_k = config.num_experts_per_token
         lock = threading.RLock()
         links: list[GpuLink] = []
@@ -213,11 +216,18 @@ class GpuMemory:
                 pool.is_filled = True
 
     def bytes_to_reserve(self, size: PassSize) -> int:
-        needed = self.bytes_for(size) + self.wave_bytes
+        needed = self.bytes_for(size) + self.scratch_bytes(size)
         if torch.is_grad_enabled():
             saved = self.activations.for_training(size.rows, size.tokens, size.is_recomputed)
             needed += int(GPU_ACTIVATION_FACTOR * saved)
         return max(self.min_reserved, needed) + self.optimizer_bytes
+
+    def scratch_bytes(self, size: PassSize) -> int:
+        """Return the bytes of a wave of the experts or of the indexer's scores, which never exist together."""
+        if not self.has_indexer:
+            return self.wave_bytes
+        num_queries = size.rows * size.tokens + len(size.other_lengths)
+        return max(self.wave_bytes, index_score_bytes(num_queries, size.num_cached + size.tokens))
 
     def copies_experts(self, size: PassSize) -> bool:
         """Tell whether some GPU lacks the room for all its experts beside such a pass."""

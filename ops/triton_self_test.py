@@ -36,6 +36,10 @@ class Samples:
     def values(self, *shape: int) -> Tensor:
         return self.float32(*shape).to(self.dtype)
 
+    def whole_numbers(self, *shape: int) -> Tensor:
+        """Their products are exact in any order, so equal scores are equal on every device."""
+        return self.values(*shape).round()
+
     def matrix(self, rows: int = 80, columns: int = 320) -> Tensor | PackedMatrix:
         if self.format is None:
             return self.values(rows, columns) / 8
@@ -94,6 +98,9 @@ class Samples:
         for arguments in self.rms_norm():
             yield *arguments, self.dtype
 
+    def layer_norm(self) -> Calls:
+        yield self.values(11, 128) + 1, self.values(128), self.values(128), 1e-5
+
     def read_residuals(self) -> Calls:
         for candidates, *scorer in self.mix_residuals():
             for update in None, self.values(3, 7168):
@@ -132,6 +139,36 @@ class Samples:
         new_tokens = self.values(2, 1, 20, 576), self.values(2, 1, 512), self.values(2, 1, 64)
         yield *new_tokens, [self.values(2, 80, 576)], self.float32(2, 80) > -1, 0.05, None
         yield *new_tokens, [self.values(1, 3, 576), self.values(1, 40, 576)], None, 0.05, None
+
+    def attention(self) -> Calls:
+        for num_tokens in 3, 70:  # Many queries have another tiling, and no splits.
+            query = self.values(2, num_tokens, 40, 576)
+            yield query, self.values(2, 150, 1, 576), 512, self.float32(2, 150) > -1, None, 0.05
+
+    def attend_to_block(self) -> Calls:
+        query = self.values(2, 140, 2, 192)
+        block = self.values(2, 200, 2, 128), self.values(2, 200, 64), self.values(2, 200, 2, 128)
+        running = self.float32(2, 140, 2, 128), self.float32(2, 140, 2)
+        yield query, *block, *running, None, None, 100, 0.1
+        yield query, *block, *running, self.float32(2, 200) > -1, None, -20, 0.1
+
+    def pick_keys(self) -> Calls:
+        for num_tokens, num_keys in (1, 9000), (50, 60):
+            queries = self.whole_numbers(2, num_tokens, 32, 128), self.whole_numbers(2, num_tokens, 32)
+            index_keys = self.whole_numbers(2, num_keys // 3, 128).repeat(1, 3, 1)  # Each score comes three times.
+            yield *queries, index_keys, self.float32(2, num_keys) > -1, None, 40
+
+    def attend_to_picks(self) -> Calls:
+        for num_tokens in 3, 70:
+            picks = torch.arange(100, device=self.device).repeat(2, num_tokens, 1) * 2
+            picks[0, :, 30:] = -1
+            yield self.values(2, num_tokens, 40, 576), self.values(2, 200, 704)[..., :576], picks, 512, 0.05
+
+    def attend_to_picked_latents(self) -> Calls:
+        queries = self.values(2, 1, 20, 576), self.whole_numbers(2, 1, 32, 128), self.whole_numbers(2, 1, 32)
+        new_parts = [self.values(2, 1, 512), self.values(2, 1, 64), self.whole_numbers(2, 1, 128)]
+        caches = [self.whole_numbers(1, 3, 704), self.whole_numbers(1, 300, 704)]
+        yield *queries, new_parts, caches, None, 40, 0.05, 1 << 16, None
 
     def rounded_delta_rule(self) -> Calls:
         q, k, v, gate = self.float32(4, 1, 100, 2, 128)

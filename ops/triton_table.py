@@ -2,7 +2,9 @@
 
 import torch
 
-from ..kernels.triton_attention import attend_to_latents
+from ..kernels.triton_attention import attend_to_latents, attend_to_picked_latents, attend_to_picks, attention
+from ..kernels.triton_blocks import attend_to_block
+from ..kernels.triton_indexer import pick_keys
 from ..kernels.triton_kda import kda_step, rounded_delta_rule
 from ..kernels.triton_products import (
     absorb_query,
@@ -16,8 +18,16 @@ from ..kernels.triton_products import (
     transposed_linear,
 )
 from ..kernels.triton_routing import add_choices, route, sort_choices, sum_choices
-from ..kernels.triton_rows import gated_activation, mix_residuals, read_residuals, rms_norm, rms_norm_as, sigmoid_gate
-from . import reference, reference_kda, reference_mla
+from ..kernels.triton_rows import (
+    gated_activation,
+    layer_norm,
+    mix_residuals,
+    read_residuals,
+    rms_norm,
+    rms_norm_as,
+    sigmoid_gate,
+)
+from . import reference, reference_dsa, reference_kda, reference_mla
 from .backends import Op
 from .triton_self_test import Samples, TritonKernel, in_order_of_ids
 
@@ -37,6 +47,7 @@ KERNELS: dict[Op, TritonKernel] = {
     reference.float_linear: TritonKernel(float_linear, Samples.float_linear, dtypes=(torch.bfloat16,)),
     # Row by row
     reference.rms_norm: TritonKernel(rms_norm, Samples.rms_norm),
+    reference.layer_norm: TritonKernel(layer_norm, Samples.layer_norm),
     reference.mix_residuals: TritonKernel(mix_residuals, Samples.mix_residuals),
     reference.gated_activation: TritonKernel(gated_activation, Samples.gated_activation),
     reference.sigmoid_gate: TritonKernel(sigmoid_gate, Samples.sigmoid_gate),
@@ -58,4 +69,10 @@ KERNELS: dict[Op, TritonKernel] = {
     reference_mla.absorb_query: TritonKernel(absorb_query, Samples.absorb_query),
     reference_mla.expand_values: TritonKernel(expand_values, Samples.expand_values),
     reference_mla.attend_to_latents: TritonKernel(attend_to_latents, Samples.attend_to_latents),
+    reference_mla.attention: TritonKernel(attention, Samples.attention),
+    reference_mla.attend_to_block: TritonKernel(attend_to_block, Samples.attend_to_block),
+    # Sparse attention
+    reference_dsa.pick_keys: TritonKernel(pick_keys, Samples.pick_keys),
+    reference_dsa.attend_to_picks: TritonKernel(attend_to_picks, Samples.attend_to_picks),
+    reference_dsa.attend_to_picked_latents: TritonKernel(attend_to_picked_latents, Samples.attend_to_picked_latents),
 }

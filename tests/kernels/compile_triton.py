@@ -16,7 +16,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from kimi_k3.kernels import triton_attention, triton_kda, triton_products, triton_routing, triton_rows, triton_tuning
+from kimi_k3.kernels import triton_launch, triton_tuning
 from kimi_k3.kernels.triton_tilings import candidates_for
 from kimi_k3.kernels.triton_tuning import with_each_tiling
 from kimi_k3.offload.gpu_slots import SlotLayout
@@ -86,6 +86,7 @@ def call_rows():
 
     kernels.rms_norm(values(1, HIDDEN), values(HIDDEN), 1e-5)
     kernels.rms_norm(torch.empty(1, HEADS, DIM), 1.0, 1e-5)
+    kernels.layer_norm(values(1, DIM), values(DIM), values(DIM), 1e-5)
     row = values(1, HIDDEN)
     kernels.read_residuals([row] * 9, row, row[0], row, 1e-5, row[0], 1e-5)
     kernels.gated_activation(values(1, WIDTH), values(1, WIDTH), 4.0, 25.0)
@@ -109,6 +110,25 @@ def call_attention(dtype):
     kernels.attend_to_latents(*new_token, [values(1, 4096, 576)], None, 0.1, None)
 
 
+def call_long_context(dtype):
+    def values(*shape):
+        return torch.empty(shape, dtype=dtype)
+
+    cache = values(1, 4096, 704)
+    latents, index_keys = cache.split([576, DIM], dim=-1)
+    queries = values(1, 1, HEADS, 576), values(1, 1, 32, DIM), values(1, 1, 32)
+    new_parts = [values(1, 1, 512), values(1, 1, 64), values(1, 1, DIM)]
+    kernels.attend_to_picked_latents(*queries, new_parts, [cache], None, 2048, 0.1, 1 << 20, None)
+    picks = kernels.pick_keys(values(1, 512, 32, DIM), values(1, 512, 32), index_keys, None, None, 2048)[0]
+    kernels.attend_to_picks(values(1, 512, HEADS, 576), latents, picks, 512, 0.1)
+    kernels.attention(values(1, 150, HEADS, 576), values(1, 4096, 1, 576), 512, None, None, 0.1)
+    own_key, value = values(1, 1024, HEADS, 2 * DIM).split(DIM, dim=-1)
+    block = values(1, 512, HEADS, 192), own_key, values(1, 1024, 576)[..., 512:], value
+    running = torch.empty(1, 512, HEADS, DIM), torch.empty(1, 512, HEADS)
+    for key_mask in None, torch.empty(1, 1024, dtype=torch.bool):
+        kernels.attend_to_block(*block, *running, key_mask, None, 512, 0.1)
+
+
 def default_and_most_split(problem):
     candidates = candidates_for(problem)
     return list(dict.fromkeys([candidates[0], max(candidates, key=lambda tiling: tiling.NUM_SPLITS)]))
@@ -118,8 +138,10 @@ if __name__ == "__main__":
     target = GPUTarget("cuda", int(sys.argv[1]), 32)
     driver = {"get_current_target": lambda: target, "get_current_device": lambda: 0, "get_current_stream": lambda _: 0}
     triton.runtime.driver.set_active(SimpleNamespace(**driver))
-    for module in triton_attention, triton_kda, triton_products, triton_routing, triton_rows:
-        module.launch = compile_only
+    launch = triton_launch.launch
+    for name, module in sys.modules.items():
+        if name.startswith("kimi_k3.kernels.triton_") and getattr(module, "launch", None) is launch:
+            module.launch = compile_only
     # The code for sm_80 also runs on GPUs with only 99 KB of shared memory.
     properties = SimpleNamespace(shared_memory_per_block_optin=(227 if target.arch >= 90 else 99) << 10)
     torch.cuda.get_device_properties = lambda _: properties
@@ -129,6 +151,8 @@ if __name__ == "__main__":
         call_products(torch.bfloat16, [FORMATS[name] for name in sys.argv[2:]])
         call_rows()
         call_attention(torch.bfloat16)
+        call_long_context(torch.bfloat16)
         if target.arch == 90:
             call_products(torch.float32, [])
             call_attention(torch.float32)
+            call_long_context(torch.float32)

@@ -1,5 +1,6 @@
 """Each Triton kernel against the reference."""
 
+import itertools
 import os
 import re
 import subprocess
@@ -14,11 +15,11 @@ from safetensors.torch import load_file
 from torch.utils._pytree import tree_leaves, tree_map_only
 from triton.backends.compiler import GPUTarget
 
-from kimi_k3.kernels import triton_tuning
+from kimi_k3.kernels import triton_attention, triton_indexer, triton_top_k, triton_tuning
 from kimi_k3.kernels.triton_tilings import Problem, candidates_for
 from kimi_k3.kernels.triton_tuning import with_each_tiling
 from kimi_k3.offload.gpu_slots import SlotLayout, Slots
-from kimi_k3.ops import reference_kda
+from kimi_k3.ops import reference_kda, reference_mla
 from kimi_k3.ops.reference import RoutingRule
 from kimi_k3.ops.triton_self_test import in_order_of_ids
 from kimi_k3.ops.triton_table import KERNELS
@@ -36,7 +37,7 @@ each_form = pytest.mark.parametrize("format", [*FORMATS.values(), None], ids=[*F
 
 @pytest.fixture(autouse=True)
 def seeded(monkeypatch):
-    """Outputs start as NaN, so that a value that is not written shows."""
+    """Outputs start as NaN or 99, so that a value that is not written shows."""
     torch.manual_seed(0)
     make = torch.Tensor.new_empty
     monkeypatch.setattr(torch.Tensor, "new_empty", lambda *sizes, **options: spoiled(make(*sizes, **options)))
@@ -58,7 +59,7 @@ def tilings(request, monkeypatch):
 
 
 def spoiled(x):
-    return x.fill_(torch.nan) if x.is_floating_point() else x
+    return x.fill_(torch.nan if x.is_floating_point() else 99)
 
 
 def on_device(arguments):
@@ -233,6 +234,7 @@ def test_products_by_head(dtype, format):
 def test_rows(dtype, width):
     a, b, c = (torch.randn(3, 2, 5, width) * torch.logspace(-3, 2, 5)[:, None]).to(dtype)
     check("rms_norm", a, torch.randn(width), 1e-5)
+    check("layer_norm", a[:, 3:] + 9, torch.randn(width), torch.randn(width), 1e-5)
     check("rms_norm", a[:, 1:], 0.3, 1e-6)
     check("rms_norm_as", a[0, 3:], torch.randn(width), 1e-5, torch.float32)
     scorer = torch.randn(width), torch.randn(1, width) / width**0.5, 1e-5
@@ -274,6 +276,156 @@ def test_attention_over_latents(dtype, heads, rank, rest, last):
     key_mask = torch.arange(last + 1) >= torch.tensor([[3], [last + 5]])
     for caches, mask in ([cache], key_mask), ([other, cache[1:]], None):
         check("attend_to_latents", query, latent, shared_key, caches, mask, 0.1, None)
+
+
+def padding_and_packing(num_tokens, num_keys):
+    """For two rows. The second is padding up to its last two positions, and sequences start at random."""
+    key_mask = torch.rand(2, num_keys) > 0.3
+    key_mask[1, :-2] = False
+    positions = torch.arange(num_keys)
+    first_keys = (positions * (torch.rand(2, num_keys) < 4 / num_keys)).cummax(1).values
+    return key_mask, first_keys[:, -num_tokens:]
+
+
+def whole_numbers(*shape):
+    """Their scores are exact in any order of summing, and many are equal, zero or negative."""
+    return torch.randint(-2, 3, shape).float()
+
+
+def check_picks(*arguments):
+    (found,) = run("pick_keys", *arguments)
+    assert found.tolist() == REFERENCES["pick_keys"](*arguments).tolist()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tokens", "keys", "heads", "dim", "top_k"),
+    [
+        (torch.bfloat16, 5, 41, 32, 128, 7),
+        (torch.float32, 1, 1, 1, 1, 1),
+        (torch.float32, 9, 9, 3, 5, 9),
+        (torch.float32, 2, 19, 17, 24, 2100),
+        (torch.bfloat16, 1, 270, 2, 3, 100),
+        (torch.float32, 3, 70, 1, 7, 69),
+    ],
+    ids=str,
+)
+@pytest.mark.mostly_slow
+def test_picks(dtype, tokens, keys, heads, dim, top_k):
+    queries = whole_numbers(2, tokens, heads, dim).to(dtype), whole_numbers(2, tokens, heads).to(dtype)
+    index_keys = whole_numbers(2, keys, dim + 3).to(dtype)[..., 3:]
+    for masks in (None, None), padding_and_packing(tokens, keys):
+        check_picks(*queries, index_keys, *masks, top_k)
+
+
+@pytest.mark.parametrize("max_scores", [1, 2 * 80, 4 * 80], ids=["one query", "two queries", "one sequence"])
+@pytest.mark.slow
+def test_picks_in_slabs_and_splits(monkeypatch, max_scores):
+    monkeypatch.setattr(triton_indexer, "MAX_INDEX_SCORES", max_scores)
+    monkeypatch.setattr(triton_top_k, "BLOCK_RANKS", 16)
+    monkeypatch.setattr(triton_top_k, "MAX_SPLITS", 2)
+    inputs = whole_numbers(2, 3, 2, 3), whole_numbers(2, 3, 2), whole_numbers(2, 75, 3)
+    check_picks(*inputs, *padding_and_packing(3, 75), 9)
+
+
+@pytest.mark.parametrize("top_k", [3, 140, 300, 520])
+@pytest.mark.mostly_slow
+def test_picks_among_scores_that_differ_in_any_byte(top_k):
+    """With two heads of opposite signs, a key's score is the key itself."""
+    neighbours = (torch.arange(-130, 130, dtype=torch.int32) + 0x3F800000).view(torch.float32)
+    special = torch.tensor([0.0, -0.0, 3e38, -3e38, 1e-30, -1e-30, 0.0])
+    scores = torch.cat([neighbours, -neighbours, special, torch.randn(20)])
+    signs = torch.tensor([[[1.0, -1.0]]])
+    check_picks(signs[..., None], signs, scores[None, torch.randperm(len(scores)), None], None, None, top_k)
+
+
+def test_scores_that_are_not_numbers_still_give_distinct_picks():
+    inputs = torch.ones(1, 1, 1, 1), torch.full((1, 1, 1), torch.nan), torch.randn(1, 9, 1)
+    assert run("pick_keys", *inputs, None, None, 4)[0].tolist() == [[[0, 1, 2, 3]]]
+
+
+@pytest.fixture(params=["few queries", "many queries"])
+def attention_tiling(request, monkeypatch):
+    """Gives a few queries the tiling of many, which also have no splits."""
+    if request.param == "many queries":
+        monkeypatch.setattr(triton_attention, "MANY_QUERIES", 1)
+        monkeypatch.setattr(triton_attention, "TARGET_PROGRAMS", 1)
+
+
+@each_dtype
+@pytest.mark.parametrize(("heads", "rank", "rest", "keys", "top_k"), [(3, 37, 5, 60, 19), (1, 512, 64, 40, 70)])
+@pytest.mark.mostly_slow
+def test_attention_to_picks(attention_tiling, dtype, heads, rank, rest, keys, top_k):
+    query = torch.randn(2, 2, heads, rank + rest).to(dtype)
+    latents = torch.randn(2, keys, rank + rest + 8).to(dtype)
+    indexed = torch.randn(2, 2, 4, 4), torch.randn(2, 2, 4), torch.randn(2, keys, 4)
+    picks = REFERENCES["pick_keys"](*indexed, *padding_and_packing(2, keys), top_k)
+    wanted = REFERENCES["attend_to_picks"](query.float(), latents[..., :-8].float(), picks, rank, 0.1)
+    found = kernels.attend_to_picks(query.to(DEVICE), latents.to(DEVICE)[..., :-8], picks.to(DEVICE), rank, 0.1)
+    assert_equal(found, wanted, 6e-3 if dtype == torch.bfloat16 else 1e-5)
+
+
+@each_dtype
+@pytest.mark.mostly_slow
+def test_absorbed_attention_of_several_tokens(attention_tiling, monkeypatch, dtype):
+    monkeypatch.setattr(triton_attention, "MAX_SPLITS", 2)
+    query, key = torch.randn(2, 2, 3, 45).to(dtype), torch.randn(2, 70, 1, 45).to(dtype)
+    for masks in (None, None), padding_and_packing(2, 70):
+        check("attention", query, key, 37, *masks, 0.1)
+    assert run("attention", query, key, key, None, None, 0.1) == [NotImplemented]
+
+
+@each_dtype
+@pytest.mark.parametrize("top_k", [5, 40, 41])
+@pytest.mark.mostly_slow
+def test_a_step_over_picked_latents(dtype, top_k):
+    queries = [x.to(dtype) for x in (torch.randn(2, 1, 2, 45), whole_numbers(2, 1, 3, 7), whole_numbers(2, 1, 3))]
+    new_parts = [whole_numbers(2, 1, width).to(dtype) for width in (37, 8, 7)]
+    cache, other = whole_numbers(2, 40, 52).to(dtype), whole_numbers(1, 3, 52).to(dtype)
+    cache[:, -1] = torch.nan
+    for caches, mask in ([cache], padding_and_packing(1, 40)[0]), ([other, cache[1:]], None):
+        check("attend_to_picked_latents", *queries, new_parts, caches, mask, top_k, 0.1, 64, None)
+    with pytest.raises(ValueError, match="room to score"):
+        run("attend_to_picked_latents", *queries, new_parts, [cache], None, top_k, 0.1, 39, None)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tokens", "keys", "dims"),
+    [
+        (torch.float32, 33, 50, (11, 5, 23)),
+        (torch.float32, 2, 35, (16, 0, 16)),
+        (torch.bfloat16, 130, 200, (128, 64, 128)),
+    ],
+    ids=str,
+)
+@pytest.mark.mostly_slow
+def test_attention_in_blocks_equals_one_pass(dtype, tokens, keys, dims):
+    """The first block ends before the queries, and the last begins among them."""
+    nope_dim, rope_dim, value_dim = dims
+    query = torch.randn(2, tokens, 2, nope_dim + rope_dim).to(dtype)
+    expanded = torch.randn(2, keys, 2, nope_dim + value_dim).to(dtype)
+    shared_key = torch.randn(2, keys, rope_dim).to(dtype)
+    own_key, value = expanded.to(DEVICE).split([nope_dim, value_dim], dim=-1)
+    whole_key = reference_mla.join_keys(own_key.cpu(), shared_key).float()
+    for key_mask, first_keys in (None, None), padding_and_packing(tokens, keys):
+        running = reference_mla.RunningAttention.empty(query.to(DEVICE), value_dim)
+        for start, end in itertools.pairwise([0, 7, keys - 1, keys]):
+            block = own_key[:, start:end], shared_key[:, start:end].to(DEVICE), value[:, start:end]
+            masks = (None, None) if key_mask is None else on_device((key_mask[:, start:end], first_keys - start))
+            kernels.attend_to_block(query.to(DEVICE), *block, *running, *masks, keys - tokens - start, 0.1)
+        wanted = reference_mla.attention(query.float(), whole_key, value.cpu().float(), key_mask, first_keys, 0.1)
+        assert_equal(running.output, wanted, 6e-3 if dtype == torch.bfloat16 and DEVICE.type == "cuda" else 1e-5)
+
+
+def test_a_block_skips_the_keys_that_no_query_sees():
+    """A value that was read would spoil the output, even with a weight of 0."""
+    query, own_key, value = torch.randn(1, 3, 1, 20), torch.randn(1, 90, 1, 16), torch.randn(1, 90, 1, 16)
+    shared_key, running = torch.randn(1, 90, 4), (torch.randn(1, 3, 1, 16), torch.randn(1, 3, 1))
+    options = None, torch.tensor([[40, 40, 45]]), 43, 0.1
+    spoiled_value = value.index_fill(1, torch.tensor([*range(40), *range(46, 90)]), torch.nan)
+    (found,) = run("attend_to_block", query, own_key, shared_key, spoiled_value, *running, *options)
+    wanted = reference_mla.attend_to_block(query, own_key, shared_key, value, *running, *options)
+    for ours, theirs in zip(found, wanted, strict=True):
+        assert_equal(ours, theirs, 1e-5)
 
 
 @pytest.mark.slow

@@ -42,17 +42,35 @@ def kda_calls(inputs, _, weights, lower_bound, eps, token_mask, addresses):
     yield (inputs, states, weights, lower_bound, eps, None, None), states
 
 
-def attention_calls(query, latent, shared_key, _, __, scale, addresses):
+def cached_rows(addresses, width, dtype):
+    """Yield each sequence's slice of the batch, its cache and its mask."""
     device = gpu_of(addresses)
     for row, (address, mask_address, position) in enumerate(addresses.T.tolist()):
-        cache = tensor_at(address, (1, position + 1, query.shape[-1]), query.dtype, device)
+        cache = tensor_at(address, (1, position + 1, width), dtype, device)
         mask = tensor_at(mask_address, (1, position + 1), torch.bool, device) if mask_address else None
-        yield (*(x[row : row + 1] for x in (query, latent, shared_key)), [cache], mask, scale, None), cache
+        yield slice(row, row + 1), cache, mask
+
+
+def attention_calls(query, latent, shared_key, _, __, scale, addresses):
+    for row, cache, mask in cached_rows(addresses, query.shape[-1], query.dtype):
+        yield (query[row], latent[row], shared_key[row], [cache], mask, scale, None), cache
+
+
+def picked_attention_calls(query, index_query, head_weights, new_parts, _, __, top_k, scale, max_keys, addresses):
+    for row, cache, mask in cached_rows(addresses, sum(part.shape[-1] for part in new_parts), query.dtype):
+        if cache.shape[1] > max_keys:
+            raise SimulatedError(f"A cache of {cache.shape[1]} keys overruns the room for {max_keys} scores")
+        new_token = query[row], index_query[row], head_weights[row], [part[row] for part in new_parts]
+        yield (*new_token, [cache], mask, top_k, scale, max_keys, None), cache
 
 
 # For each op, this has the arguments that a kernel never sees, and a function that gives the reference's calls, each
 # with the tensors that it writes to.
-BY_ADDRESS = {"kda_step": ([1], kda_calls), "attend_to_latents": ([3, 4], attention_calls)}
+BY_ADDRESS = {
+    "kda_step": ([1], kda_calls),
+    "attend_to_latents": ([3, 4], attention_calls),
+    "attend_to_picked_latents": ([4, 5], picked_attention_calls),
+}
 
 
 def with_results_by_address(reference, forward, without_table):
