@@ -218,7 +218,8 @@ class KDALayer(LayerCache, LinearAttentionLayer):
 class LatentLayer(LayerCache, DynamicLayer):
     """An MLA layer's latents `[batch, 1, tokens, channels]`, in a buffer that grows in steps.
 
-    They serve as keys and as values, so `keys` and `values` are the same view of the filled part.
+    They serve as keys and as values, so `keys` and `values` are the same view of the filled part. In K3.1, the last
+    channels are the indexer's key.
     """
 
     supports_early_init = False

@@ -13,6 +13,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.cache_utils import Cache, DynamicCache
 
 from ..configuration_kimi_k3 import KDA, KimiK3TextConfig
+from ..offload.budget import cached_channels
 from ..ops.dispatch import Ops
 from .cache_file import read_snapshot, write_snapshot
 from .layers import MIN_GROWTH, Journal, KDALayer, KDAState, LatentLayer, LayerGroup, TensorChange, copy_to_host
@@ -409,3 +410,9 @@ def check_cache(cache: Cache, config: KimiK3TextConfig) -> None:
     if getattr(cache, "layer_kinds", None) != config.layer_types:
         raise ValueError(f"Kimi-K3 needs a KimiK3Cache made for its own config, not this {type(cache).__name__}")
     cache.check()
+    latents = next((layer.buffer for layer in cache.layers if getattr(layer, "buffer", None) is not None), None)
+    if latents is not None and latents.shape[-1] != cached_channels(config):
+        raise ValueError(
+            f"This cache holds {latents.shape[-1]} channels for each token, and the model needs "
+            f"{cached_channels(config)}. K3 and K3.1 cannot go on from each other's caches"
+        )

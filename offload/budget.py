@@ -71,12 +71,8 @@ class ActivationMemory:
         self.num_kda_layers = config.layer_types.count(KDA)
         self.per_token = bytes_per_new_token(config, itemsize)
 
-        # Each MLA layer caches a latent, a shared key and any index key, in a buffer that grows by a quarter at a time.
-        latent_size = config.kv_lora_rank + (config.qk_rope_head_dim or 0)
-        if config.dsa_config is not None:
-            latent_size += config.dsa_config["index_head_dim"]
-        self.per_latent_token = config.layer_types.count(MLA) * latent_size * itemsize
-        self.per_cached_token = self.per_latent_token * 5 // 4
+        self.per_latent_token = config.layer_types.count(MLA) * cached_channels(config) * itemsize
+        self.per_cached_token = self.per_latent_token * 5 // 4  # A buffer grows by a quarter at a time.
         self.per_expanded_token = expanded_bytes(config, itemsize)
 
         self.per_logits = config.vocab_size * itemsize
@@ -148,6 +144,12 @@ class ActivationMemory:
 
 def qk_head_dim(config: KimiK3TextConfig) -> int:
     return config.qk_nope_head_dim + (config.qk_rope_head_dim or 0)
+
+
+def cached_channels(config: KimiK3TextConfig) -> int:
+    """Return the values that an MLA layer caches for a token: its latent, its shared key, and any index key."""
+    index_dim = 0 if config.dsa_config is None else config.dsa_config["index_head_dim"]
+    return config.kv_lora_rank + (config.qk_rope_head_dim or 0) + index_dim
 
 
 def expanded_bytes(config: KimiK3TextConfig, itemsize: int) -> int:

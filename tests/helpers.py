@@ -17,6 +17,8 @@ import kimi_k3
 DATA = Path(__file__).parent / "data"
 ROOT = Path(__file__).resolve().parents[1]
 TINY_PRESETS = ["tiny", "tiny-float", "tiny-packed", "tiny-linear"]
+# These changes make `tiny` a short K3.1, in which even a brief prompt has more tokens than are picked.
+INDEXER = {"num_hidden_layers": 5, "index_topk": 6, "index_num_heads": 16, "index_head_dim": 24}
 
 
 def kernels_by_name(table):

@@ -1,15 +1,18 @@
-"""Decoding leaves the cache where it is, and a prompt's memory is linear in its length."""
+"""Decoding leaves the cache where it is, a prompt's memory is linear in its length, and a chunk's does not grow."""
 
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
 import torch
-from helpers import greedy, logits, random_ids
+from helpers import INDEXER, assert_equal, greedy, load, logits, random_ids, warm_cache
+from peft import LoraConfig, get_peft_model
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from kimi_k3 import KimiK3Cache
 from kimi_k3.kernels import cpu_launch
+from kimi_k3.network import key_blocks
+from kimi_k3.ops import reference_mla
 from kimi_k3.ops.dispatch import choose_ops
 
 ALIGNED_BYTES = cpu_launch.aligned_bytes
@@ -74,3 +77,46 @@ def test_no_tensor_grows_with_the_square_of_a_prompt(model, padding):
         with ThreadPoolExecutor(1) as new_thread:  # An old one has the kernels' scratch memory from earlier calls.
             sizes.append(new_thread.submit(largest_new_tensor, prompt).result())
     assert sizes[1] < 3.5 * sizes[0]
+
+
+def with_long_context(model, length):
+    cache = warm_cache(model, random_ids(1, 1))
+    for layer in cache.mla_layers().values():
+        layer.set_buffer(torch.randn(1, 1, length + 100, layer.buffer.shape[-1]), length)
+    for layer in cache.kda_layers().values():
+        layer.length = length
+    return cache
+
+
+@pytest.mark.parametrize("tokens", [100, 20], ids=["expanded", "absorbed"])
+@pytest.mark.parametrize("changes", [{"num_hidden_layers": 5}, INDEXER], ids=["k3", "k31"])
+@pytest.mark.mostly_slow
+def test_a_chunk_takes_the_same_memory_after_any_context(checkpoint, backend, changes, tokens):
+    model, sizes = load(checkpoint(**changes), backend=backend), []
+    for length in 8192, 20000:
+        chunk = partial(logits, model, random_ids(1, tokens), past_key_values=with_long_context(model, length))
+        with ThreadPoolExecutor(1) as new_thread:
+            sizes.append(new_thread.submit(largest_new_tensor, chunk).result())
+    assert sizes[1] == sizes[0]
+
+
+@pytest.mark.parametrize("adapter", [None, {}, {"use_dora": True}], ids=["plain", "lora", "dora"])
+@pytest.mark.mostly_slow
+def test_blocks_of_keys_equal_one_pass(checkpoint, backend, adapter, monkeypatch):
+    model = load(checkpoint(num_hidden_layers=5), backend=backend)
+    if adapter is not None:
+        model = get_peft_model(model, LoraConfig(target_modules=["kv_b_proj"], init_lora_weights=False, **adapter))
+    ids = random_ids(2, 260)
+    mask = torch.arange(260) >= torch.tensor([[0], [130]])
+    positions = torch.cat([torch.arange(200), torch.arange(60)])[None]
+    padded, packed = logits(model, ids, attention_mask=mask), logits(model, ids, position_ids=positions)
+
+    for module in key_blocks, reference_mla:
+        monkeypatch.setattr(module, "KEY_BLOCK", 17)
+    cache = KimiK3Cache(model.config)
+    # The long chunks expand the latents, and the short ones absorb the projection if they can.
+    for start, stop in (0, 90), (90, 160), (160, 163), (163, 164), (164, 260):
+        found = logits(model, ids[:, start:stop], attention_mask=mask[:, :stop], past_key_values=cache)
+        is_token = mask[:, start:stop]
+        assert_equal(found[is_token], padded[:, start:stop][is_token])
+    assert_equal(logits(model, ids, position_ids=positions, logits_to_keep=1), packed[:, -1:])

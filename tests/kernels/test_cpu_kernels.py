@@ -303,8 +303,9 @@ VECTOR_TESTS = [
     "no:cacheprovider",
     __file__,
     BACKWARD_TESTS,
+    __file__.replace("test_cpu_kernels", "test_long_context_kernels"),
     "-k",
-    "linear or attention or delta_rule or folding",
+    "linear or attention or delta_rule or folding or picks_are_exact",
 ]
 needs_avx2 = pytest.mark.skipif("avx2" not in vectors.FEATURES, reason="needs AVX2")
 IN_HALVES = """
