@@ -100,7 +100,7 @@ def print_sampling_costs(model: PreTrainedModel, decode_steps: int, num_rounds: 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("preset", choices=["slice", "dev", "deep"])
+    parser.add_argument("preset", choices=["slice", "slice-k31", "dev", "deep"])
     parser.add_argument("--work", type=Path, required=True, help="keeps the checkpoint and its GGUF (19 GB for slice)")
     parser.add_argument("--trunk", choices=LLAMA_CPP_TRUNKS, default="bf16")
     parser.add_argument("--set", nargs="*", default=[], metavar="KEY=JSON", help="changes to the preset")

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from transformers import LogitsProcessor, PreTrainedModel
 
+from kimi_k3 import KimiK3Cache
+
 
 class Workload(NamedTuple):
     """Either one prompt, or some decoding steps for a batch of sequences that hold `context_tokens` each."""
@@ -51,6 +53,20 @@ def random_ids(model: PreTrainedModel, batch_size: int, num_tokens: int, seed: i
     return torch.randint(vocab_size, (batch_size, num_tokens), generator=torch.Generator().manual_seed(seed))
 
 
+@torch.no_grad()
+def random_cache(model: PreTrainedModel, context: int, room: int) -> KimiK3Cache:
+    """Return a cache of `context` random latents, which takes `room` more without moving. It is the same each time."""
+    cache = KimiK3Cache(model.config)
+    model(random_ids(model, 1, 1, seed=0).to(model.device), past_key_values=cache)
+    torch.manual_seed(0)
+    for layer in cache.mla_layers().values():
+        (buffer,) = layer.tensors()
+        layer.set_buffer(buffer.new_empty(1, 1, context + room, buffer.shape[-1]).normal_(), context)
+    for state in cache.kda_layers().values():
+        state.length = context
+    return cache
+
+
 def time_call(function: Callable[..., object], *args: Any, **kwargs: Any) -> float:
     """Call a function once, and return the seconds that it took, with whatever work it left to a GPU."""
     start = time.perf_counter()
@@ -60,6 +76,17 @@ def time_call(function: Callable[..., object], *args: Any, **kwargs: Any) -> flo
     return time.perf_counter() - start
 
 
+def time_generate(
+    model: PreTrainedModel, input_ids: Tensor, steps: int, seed: int, **kwargs: Any
+) -> tuple[float, float]:
+    """Return the seconds of a whole `generate` call, and those from its first token to its last, `steps` later."""
+    random_tokens = RandomTokens(seed)
+    options = {"max_new_tokens": steps + 1, "eos_token_id": None, "do_sample": False} | kwargs
+    mask = torch.ones_like(input_ids)
+    seconds = time_call(model.generate, input_ids, attention_mask=mask, logits_processor=[random_tokens], **options)
+    return seconds, random_tokens.step_times[-1] - random_tokens.step_times[0]
+
+
 def tokens_per_second(model: PreTrainedModel, workload: Workload, seed: int, **kwargs: Any) -> float:
     """Measure the speed of `generate`, which also gets `kwargs`.
 
@@ -67,14 +94,9 @@ def tokens_per_second(model: PreTrainedModel, workload: Workload, seed: int, **k
     """
     num_tokens = workload.prompt_tokens or workload.context_tokens
     input_ids = random_ids(model, workload.batch_size, num_tokens, seed).to(model.device)
-    random_tokens = RandomTokens(seed)
-    options = {"max_new_tokens": workload.decode_steps + 1, "eos_token_id": None, "do_sample": False} | kwargs
-
-    mask = torch.ones_like(input_ids)
-    seconds = time_call(model.generate, input_ids, attention_mask=mask, logits_processor=[random_tokens], **options)
+    seconds, decoding_seconds = time_generate(model, input_ids, workload.decode_steps, seed, **kwargs)
     if workload.prompt_tokens:
         return workload.prompt_tokens / seconds
-    decoding_seconds = random_tokens.step_times[-1] - random_tokens.step_times[0]
     return workload.batch_size * workload.decode_steps / decoding_seconds
 
 
