@@ -219,7 +219,7 @@ class ChunkedCall:
         else:
             blocks = [whole]
         longest = max(blocks, key=lambda block: block.shape[1])
-        self.memory.require_prompt(*longest.shape, self.num_cached)
+        self.model.runtime.require_prompt(self.model, *longest.shape, self.num_cached)
 
         for block in blocks:
             self.run_block(block)

@@ -203,7 +203,7 @@ class KimiK3GenerationMixin(GenerationHooks):
             num_cached = model_kwargs[CACHE_KEY].get_seq_length()
             runtime = self.base_model.runtime
             if self.base_model.device.type == "cpu":
-                runtime.host_memory.require_prompt(rows, len(unseen), num_cached)
+                runtime.require_prompt(self.base_model, rows, len(unseen), num_cached)
             chunk_size = runtime.chunk_size(self.base_model, rows, len(unseen), num_cached + len(unseen))
 
         for start in unseen[::chunk_size]:

@@ -122,6 +122,12 @@ class Runtime:
         lengths = range(1, model.config.max_position_embeddings + 1)
         return bisect.bisect_left(lengths, True, key=lambda length: not self.fits([length]))
 
+    def require_prompt(self, model: PreTrainedModel, rows: int, tokens: int, num_cached: int) -> None:
+        """Raise if the host cannot hold a prompt that goes through a cache in chunks."""
+        attentions = [layer.self_attn for layer in model.layers if isinstance(layer.self_attn, LatentAttention)]
+        expands_context = not all(attention.can_expand_in_blocks() for attention in attentions)
+        self.host_memory.require_prompt(rows, tokens, num_cached, expands_context)
+
     def copies_experts(self, model: PreTrainedModel) -> bool:
         """Tell whether even the smallest pass may have to copy experts to a GPU."""
         return self.open_gpu_memory(model).copies_experts(SINGLE_TOKEN)

@@ -22,6 +22,7 @@ from .cpu_math import ONE, exp_neg_abs
 from .cpu_operands import (
     Vectors,
     buffer_pitch,
+    checked_masks,
     clear_between,
     count_words,
     fill_panel,
@@ -137,12 +138,7 @@ def launch(
     expect_shape(key, batch, num_keys, kv_heads, key_dim - shared_dim)
     if len(value) != batch or heads % kv_heads:
         raise ValueError(f"Queries of the shape {list(query.shape)} cannot attend to {list(value.shape)}")
-    if key_mask is not None:
-        key_mask = key_mask.bool().contiguous()
-        expect_shape(key_mask, batch, num_keys)
-    if first_keys is not None:
-        first_keys = first_keys.long().contiguous()
-        expect_shape(first_keys, batch, tokens)
+    key_mask, first_keys = checked_masks(key_mask, first_keys, batch, tokens, num_keys)
     key = with_adjacent_channels(key)
     value = with_adjacent_channels(value)
     shared_key = key[:, :, 0, :0] if shared_key is None else with_adjacent_channels(shared_key)
@@ -353,8 +349,9 @@ def write_bounds(sizes: Sizes, task: Task, first_keys: int, num_keys: int, bound
     for row in range(round_up(task.rows, PANEL_TOKENS)):  # The lanes after the last row repeat it.
         token = flat_index(sizes, task, min(row, task.rows - 1)) // sizes.heads
         first_key = as_i64(first_keys)[token] if first_keys else 0
-        # A row sees all its picks, and none of their indices stands for its own position.
-        last_key = sizes.num_picks or num_keys + sizes.num_later_keys - sizes.tokens + token % sizes.tokens
+        last_key = num_keys + sizes.num_later_keys - sizes.tokens + token % sizes.tokens
+        if sizes.num_picks:  # A row sees all its picks, and none of their indices stands for its own position.
+            last_key = sizes.num_picks
         panel = row // PANEL_TOKENS
         lines[row + panel * PANEL_TOKENS] = first_key
         lines[row + (panel + 1) * PANEL_TOKENS] = last_key

@@ -16,6 +16,7 @@ from .cpu_operands import (
     PAIR_SHIFTS,
     Vectors,
     buffer_pitch,
+    checked_masks,
     clear_between,
     count_words,
     fill_panel,
@@ -68,12 +69,7 @@ def pick_keys(
     expect_shape(index_keys, batch, num_keys, dim)
     if num_keys < tokens or top_k < 1:
         raise ValueError(f"{tokens} queries cannot each pick {top_k} of {num_keys} keys")
-    if key_mask is not None:
-        key_mask = key_mask.bool().contiguous()
-        expect_shape(key_mask, batch, num_keys)
-    if first_keys is not None:
-        first_keys = first_keys.long().contiguous()
-        expect_shape(first_keys, batch, tokens)
+    key_mask, first_keys = checked_masks(key_mask, first_keys, batch, tokens, num_keys)
     index_keys = with_adjacent_channels(index_keys)
     picks = empty((batch, tokens, top_k), torch.int64)
 

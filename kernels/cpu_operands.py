@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .cpu_launch import expect_shape
 from .cpu_layout import transpose
 from .cpu_runtime import (
     BF16_FLAG,
@@ -46,6 +47,19 @@ def pair_shift_for(*operands: Tensor | None) -> int:
 
 def with_adjacent_channels(x: Tensor) -> Tensor:
     return x if x.stride(-1) == 1 else x.contiguous()
+
+
+def checked_masks(
+    key_mask: Tensor | None, first_keys: Tensor | None, batch: int, tokens: int, num_keys: int
+) -> tuple[Tensor | None, Tensor | None]:
+    """Return the two as a worker reads them: a byte for each key, and an int64 for each query."""
+    if key_mask is not None:
+        key_mask = key_mask.bool().contiguous()
+        expect_shape(key_mask, batch, num_keys)
+    if first_keys is not None:
+        first_keys = first_keys.long().contiguous()
+        expect_shape(first_keys, batch, tokens)
+    return key_mask, first_keys
 
 
 @jitable

@@ -1,7 +1,7 @@
 """Absorbing `kv_b_proj` into MLA's queries and outputs, so that attention can run on the latents themselves."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -12,7 +12,8 @@ from ..weights.formats import PackedMatrix
 from .linear import is_unmodified, matrix_of, plain_lora_factors
 
 
-class Absorption(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Absorption:
     """A `kv_b_proj` that is just a matrix, plus the low-rank products of any LoRA adapters."""
 
     ops: Ops

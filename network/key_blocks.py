@@ -47,7 +47,7 @@ class KeyBlocks(NamedTuple):
             )
         return running.output.to(query.dtype)
 
-    def attend_to_picks(self, query: Tensor, latents: Tensor, picks: Tensor) -> Tensor:
+    def attend_to_expanded_picks(self, query: Tensor, latents: Tensor, picks: Tensor) -> Tensor:
         """Attend to each query's picks. Only the latents that some query has picked are expanded."""
         positions = picks[picks != NO_PICK].unique()
         picks = torch.searchsorted(positions, picks).masked_fill(picks == NO_PICK, NO_PICK)

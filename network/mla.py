@@ -14,7 +14,7 @@ from ..configuration_kimi_k3 import KimiK3TextConfig
 from ..internals.torch import is_being_traced, is_hooked
 from ..internals.transformers import attention_implementation
 from ..ops.backends import needs_gradients
-from ..ops.reference_dsa import attend_with_picks, picked_keys
+from ..ops.reference_dsa import masked_attention, picked_keys
 from ..ops.reference_mla import group_mask, group_rows, ungroup_rows, visible_keys
 from .absorption import Absorption
 from .indexer import Indexer, IndexQueries
@@ -24,6 +24,8 @@ from .linear import OpsModule, is_unmodified, project, projection
 from .sequences import Sequences
 
 LATENT_NORM_EPS = 1e-6  # The released code ignores `rms_norm_eps` for the two norms of MLA.
+# With gradients, a mask over all the keys is faster than gathering the picks, up to so many times as many keys.
+MAX_MASKED_KEYS_PER_PICK = 8
 
 # The output `[batch, tokens, heads, dim]`, and the attention weights if the implementation gives them.
 Attended = tuple[Tensor, Tensor | None]
@@ -137,19 +139,20 @@ class LatentAttention(OpsModule):
 
     def attend_expanded(self, query: Tensor, span: QuerySpan, sequences: Sequences) -> Attended:
         """Expand the latents into each head's keys and values, which suits a prompt."""
-        if not (span.has_earlier_keys and self.can_expand_in_blocks(query, span.latents)):
+        if not span.has_earlier_keys or not self.can_expand_in_blocks() or self.needs_gradients(query, span):
             expanded = self.expand(span.latents)
             return self.attend(query, expanded.whole_key(), expanded.value, span.picks, sequences)
         blocks = KeyBlocks(self.ops, self.expand, self.v_head_dim, self.scaling)
         if span.picks is None:
             return blocks.attend(query, span.latents, sequences), None
-        return blocks.attend_to_picks(query, span.latents, span.picks), None
+        return blocks.attend_to_expanded_picks(query, span.latents, span.picks), None
 
-    def can_expand_in_blocks(self, query: Tensor, latents: Tensor) -> bool:
-        """Autograd would keep every block, and a hook may read or change particular positions."""
-        if not self.uses_own_ops or is_being_traced() or is_hooked(self.kv_b_proj):
-            return False
-        return not needs_gradients(query, latents, *self.kv_b_proj.parameters())
+    def can_expand_in_blocks(self) -> bool:
+        """Tell whether `kv_b_proj` may be called several times. A hook may read or change particular positions."""
+        return self.uses_own_ops and not is_being_traced() and not is_hooked(self.kv_b_proj)
+
+    def needs_gradients(self, query: Tensor, span: QuerySpan) -> bool:
+        return torch.is_grad_enabled() and needs_gradients(query, span.latents, *self.kv_b_proj.parameters())
 
     def absorption(self) -> Absorption | None:
         return Absorption.of(self.kv_b_proj, self.ops, self.qk_nope_head_dim)
@@ -214,7 +217,7 @@ class LatentAttention(OpsModule):
                 return self.ops.attention(query, key, value, sequences.key_mask, first_keys, self.scaling), None
             if isinstance(value, int):
                 return self.ops.attend_to_picks(query, key.squeeze(2), picks, value, self.scaling), None
-            return attend_with_picks(query, key, value, picks, self.scaling), None
+            return masked_attention(query, key, value, picks, self.scaling), None
 
         interface = ALL_ATTENTION_FUNCTIONS.get_interface(attention_implementation(self.config), eager_attention)
         if isinstance(value, int):
@@ -259,8 +262,10 @@ class LatentAttention(OpsModule):
         for span in spans:
             latents, keys = span.latents.split([self.kv_lora_rank + self.qk_rope_head_dim, indexer.head_dim], dim=-1)
             picks = None
-            # A short prompt keeps every token. A step always picks, since its recording must serve longer contexts too.
-            if keys.shape[1] > indexer.index_topk or self.is_absorbing_cheaper(span) or not is_plain(indexer, Indexer):
+            keeps_every_key = keys.shape[1] <= indexer.index_topk and is_plain(indexer, Indexer)
+            # Only the absorbed form can be recorded, and a recording must serve longer contexts too.
+            may_be_recorded = self.is_absorbing_cheaper(span)
+            if may_be_recorded or not keeps_every_key:
                 queries = queries or indexer.compute_queries(querying, query_latent)
                 picks = indexer(queries.within(slice(start, start + span.num_queries)), keys, sequences)
             picked_spans.append(QuerySpan(span.num_queries, latents, picks))
@@ -271,22 +276,29 @@ class LatentAttention(OpsModule):
         """Use the cheaper form for each span. Neighbours that absorb `kv_b_proj` share one reading of it."""
         absorption = self.absorption()
 
-        def should_absorb(span: QuerySpan) -> bool:
-            is_sparse = span.picks is not None and self.uses_own_ops
-            return absorption is not None and (is_sparse or self.is_absorbing_cheaper(span))
+        def absorption_for(span: QuerySpan) -> Absorption | None:
+            return absorption if self.is_gathering_cheaper(query, span) or self.is_absorbing_cheaper(span) else None
 
         results = []
         start = 0
-        for absorbs, neighbours in itertools.groupby(spans, key=should_absorb):
+        for chosen, neighbours in itertools.groupby(spans, key=absorption_for):
             run = list(neighbours)
-            for batch in [run] if absorbs else [[span] for span in run]:
-                end = start + sum(span.num_queries for span in batch)
-                if absorbs and absorption is not None:
-                    results.append(self.attend_absorbed(query[:, start:end], batch, sequences, absorption))
-                else:
-                    results.append(self.attend_expanded(query[:, start:end], batch[0], sequences))
-                start = end
+            counts = [span.num_queries for span in run]
+            own_query = query[:, start : start + sum(counts)]
+            start += sum(counts)
+            if chosen is not None:
+                results.append(self.attend_absorbed(own_query, run, sequences, chosen))
+            else:
+                for span_query, span in zip(own_query.split(counts, dim=1), run, strict=True):
+                    results.append(self.attend_expanded(span_query, span, sequences))
         return self.join(results)
+
+    def is_gathering_cheaper(self, query: Tensor, span: QuerySpan) -> bool:
+        """Tell whether each query should attend to just its picked latents, rather than to all through a mask."""
+        if span.picks is None or not self.uses_own_ops:
+            return False
+        is_short = span.latents.shape[1] <= MAX_MASKED_KEYS_PER_PICK * span.picks.shape[-1]
+        return not (is_short and self.needs_gradients(query, span))
 
     def is_absorbing_cheaper(self, span: QuerySpan) -> bool:
         """Tell whether attending to a cached latent with all the queries is less work than expanding it."""

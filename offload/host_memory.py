@@ -140,6 +140,7 @@ class HostMemory:
             needed += self.activations.for_caches(size.other_lengths)
             if torch.is_grad_enabled():
                 needed += self.activations.for_training(size.rows, size.tokens, size.is_recomputed)
+                needed += size.rows * size.num_cached * self.activations.per_expanded_token  # Autograd keeps them all.
             # The allocator may keep what the last prompt took, so a decoding step is never counted as less.
             needed = max(needed, self.activations.for_min_chunk())
         self.reserve_bytes(needed + size.kept_bytes)
@@ -188,11 +189,14 @@ class HostMemory:
 
     # What no budget can hold
 
-    def require_prompt(self, rows: int, tokens: int, num_cached: int) -> None:
+    def require_prompt(self, rows: int, tokens: int, num_cached: int, expands_context: bool) -> None:
         """Raise if the machine cannot hold this prompt's context, when it goes through a cache in chunks."""
         if self.activations is None or tokens <= MIN_CHUNK_TOKENS:
             return
-        self.require(self.activations.least_for_cache(rows, tokens, num_cached), rows, tokens)
+        needed = self.activations.least_for_cache(rows, tokens, num_cached)
+        if expands_context and rows == 1:  # The chunks of several rows may be so short that MLA absorbs instead.
+            needed += (num_cached + tokens) * self.activations.per_expanded_token
+        self.require(needed, rows, tokens)
 
     def require(self, num_bytes: int, rows: int, tokens: int) -> None:
         """Raise if a call is sure to take more than the machine has, since Linux would then kill the process."""

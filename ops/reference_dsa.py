@@ -4,7 +4,9 @@ An indexer, with J heads of X channels, scores the keys that a query sees, and M
 Those are the query's `picks [B, T, top_k]`: their positions in rising order, followed by -1 if it sees fewer keys.
 """
 
+import zlib
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,7 +30,6 @@ def index_scores(index_query: Tensor, head_weights: Tensor, index_keys: Tensor) 
     return products.relu_().mul_(head_weights.unsqueeze(-1)).sum(2)
 
 
-@torch.no_grad()
 def pick_keys(
     index_query: Tensor,
     head_weights: Tensor,
@@ -41,6 +42,18 @@ def pick_keys(
 
     The queries belong to the last T of the S positions. Among equal scores, the earlier key wins.
     """
+    pick = opaque_pick_keys if torch.compiler.is_compiling() else pick_keys_in_slabs
+    return pick(index_query.detach(), head_weights.detach(), index_keys.detach(), key_mask, first_keys, top_k)
+
+
+def pick_keys_in_slabs(
+    index_query: Tensor,
+    head_weights: Tensor,
+    index_keys: Tensor,
+    key_mask: Tensor | None,
+    first_keys: Tensor | None,
+    top_k: int,
+) -> Tensor:
     batch, num_tokens, num_heads, _ = index_query.shape
     num_keys = index_keys.shape[1]
     slab_size = max(1, MAX_SCORES // (batch * num_heads * min(num_keys, SCORED_KEYS)))
@@ -64,6 +77,19 @@ def pick_keys(
     return picks
 
 
+def empty_picks(index_query: Tensor, *arguments: Any) -> Tensor:
+    *_, top_k = arguments
+    return index_query.new_empty(*index_query.shape[:2], top_k, dtype=torch.int64)
+
+
+# torch.compile would unroll the loops anew for each length, so it calls them as a custom op. The package and each copy
+# of the remote code register one of their own, so its namespace depends on the module's name.
+opaque_pick_keys = torch.library.custom_op(
+    f"kimi_k3_{zlib.crc32(__name__.encode())}::pick_keys", pick_keys_in_slabs, mutates_args=()
+)
+opaque_pick_keys.register_fake(empty_picks)
+
+
 def picked_keys(picks: Tensor, keys: slice) -> Tensor:
     """Tell which of the keys at these positions each query has picked, as `[B, T, keys]`."""
     num_keys = keys.stop - keys.start
@@ -73,19 +99,12 @@ def picked_keys(picks: Tensor, keys: slice) -> Tensor:
     return is_picked.scatter_(-1, columns, True)[..., :num_keys]
 
 
-def by_slabs(
-    attend: Callable[..., Tensor], slab_size: int, query: Tensor, picks: Tensor, *keys_and_values: Tensor
-) -> Tensor:
+def by_slabs(attend: Callable[[slice], Tensor], num_tokens: int, slab_size: int, has_gradients: bool) -> Tensor:
     """Call `attend` for a slab of the queries at a time. Of several slabs, autograd keeps only the inputs."""
-    if query.shape[1] <= slab_size:
-        return attend(query, picks, *keys_and_values)
-    outputs = []
-    for own_query, own_picks in zip(query.split(slab_size, dim=1), picks.split(slab_size, dim=1), strict=True):
-        if needs_gradients(query, *keys_and_values):
-            outputs.append(checkpoint(attend, own_query, own_picks, *keys_and_values, use_reentrant=False))
-        else:
-            outputs.append(attend(own_query, own_picks, *keys_and_values))
-    return torch.cat(outputs, dim=1)
+    slabs = slabs_of(num_tokens, slab_size)
+    if has_gradients and len(slabs) > 1:
+        return torch.cat([checkpoint(attend, tokens, use_reentrant=False) for tokens in slabs], dim=1)
+    return torch.cat([attend(tokens) for tokens in slabs], dim=1)
 
 
 def attend_to_picks(query: Tensor, latents: Tensor, picks: Tensor, rank: int, scale: float) -> Tensor:
@@ -93,27 +112,30 @@ def attend_to_picks(query: Tensor, latents: Tensor, picks: Tensor, rank: int, sc
 
     The first `rank` channels of a latent are its value. With bf16 latents, a kernel may round the softmax's weights.
     """
-    batch, _, num_heads, width = query.shape
+    batch, num_tokens, num_heads, width = query.shape
     rows = torch.arange(batch, device=query.device)[:, None, None]
 
-    def attend(query: Tensor, picks: Tensor, latents: Tensor) -> Tensor:
+    def attend(tokens: slice) -> Tensor:
         # Each query becomes a sequence of its own, whose keys are its picks.
-        picked = latents[rows, picks.clamp(min=0)].flatten(0, 1).unsqueeze(2)
-        is_visible = (picks != NO_PICK).flatten(0, 1).unsqueeze(1)
-        output = fused_attention(query.flatten(0, 1).unsqueeze(1), picked, rank, is_visible, scale)
-        return output.reshape(*query.shape[:3], rank)
+        own_query = query[:, tokens].flatten(0, 1).unsqueeze(1)
+        picked = latents[rows, picks[:, tokens].clamp(min=0)].flatten(0, 1).unsqueeze(2)
+        is_visible = (picks[:, tokens] != NO_PICK).flatten(0, 1).unsqueeze(1)
+        return fused_attention(own_query, picked, rank, is_visible, scale).reshape(batch, -1, num_heads, rank)
 
     slab_size = max(1, 4 * MAX_SCORES // (batch * picks.shape[-1] * (width + num_heads)))
-    return by_slabs(attend, slab_size, query, picks, latents)
+    return by_slabs(attend, num_tokens, slab_size, needs_gradients(query, latents))
 
 
-def attend_with_picks(query: Tensor, key: Tensor, value: Tensor, picks: Tensor, scale: float) -> Tensor:
-    """Do `attention` with the picks as a mask over all the keys. This is for keys that have been expanded."""
+def masked_attention(query: Tensor, key: Tensor, value: Tensor, picks: Tensor, scale: float) -> Tensor:
+    """Do `attention` with the picks as a mask over all the earlier keys. This is for keys that have been expanded."""
+    num_tokens = query.shape[1]
 
-    def attend(query: Tensor, picks: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        return fused_attention(query, key, value, picked_keys(picks, slice(0, key.shape[1])), scale)
+    def attend(tokens: slice) -> Tensor:
+        keys = slice(0, key.shape[1] - num_tokens + tokens.stop)
+        is_picked = picked_keys(picks[:, tokens], keys)
+        return fused_attention(query[:, tokens], key[:, keys], value[:, keys], is_picked, scale)
 
-    return by_slabs(attend, MAX_MASKED_QUERIES, query, picks, key, value)
+    return by_slabs(attend, num_tokens, MAX_MASKED_QUERIES, needs_gradients(query, key, value))
 
 
 def attend_to_picked_latents(

@@ -87,8 +87,8 @@ def group_mask(is_visible: Tensor, query: Tensor, num_groups: int) -> Tensor:
 
 
 def slabs_of(count: int, max_size: int) -> list[slice]:
-    """Cut `range(count)` into parts. torch.compile gets one part, or it would compile again for every length."""
-    if torch.compiler.is_compiling():
+    """Cut `range(count)` into parts."""
+    if count <= max_size:  # Under torch.compile, a loop would tie the graph to one length.
         return [slice(0, count)]
     return [slice(start, min(start + max_size, count)) for start in range(0, count, max_size)]
 

@@ -226,6 +226,12 @@ def test_only_what_the_machine_cannot_hold_is_refused(tight, roomy, monkeypatch)
         with pytest.raises(MemoryError, match="1 × 2,000 tokens"):
             call(random_ids(1, 2000))
 
+    # This cache fits, but under a hook the whole context would be expanded beside it.
+    assert tight.generate(random_ids(1, 500), max_new_tokens=1).shape == (1, 501)
+    hook = tight.base_model.layers[3].self_attn.kv_b_proj.register_forward_hook(lambda *_: None)
+    with hook, pytest.raises(MemoryError, match="1 × 500 tokens"):
+        tight.generate(random_ids(1, 500), max_new_tokens=1)
+
 
 @pytest.mark.slow
 def test_a_long_call_still_traces_as_one_graph(folder):

@@ -116,6 +116,6 @@ def test_attention_to_picks(seed):
         picks = picks.flip(-1)
 
     key = latents.float().unsqueeze(2)
-    exact = dsa.attend_with_picks(query.float(), key, key[..., :-2], picks, width**-0.5)
+    exact = dsa.masked_attention(query.float(), key, key[..., :-2], picks, width**-0.5)
     assert_mixed(kernels.attend_to_picks(query, latents, picks, width - 2, width**-0.5), exact, latents)
     assert_mixed(dsa.attend_to_picks(query.float(), key[:, :, 0], picks, width - 2, width**-0.5), exact, key)

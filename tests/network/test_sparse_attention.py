@@ -162,8 +162,11 @@ def with_adapter(model, **options):
 
 @pytest.mark.parametrize("adapter", [None, {}, {"use_dora": True}], ids=["full", "lora", "dora"])
 @pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize("tokens", [31, 55], ids=["masked", "gathered"])
 @pytest.mark.mostly_slow
-def test_gradients_equal_those_of_the_plain_implementation(checkpoint, backend, adapter, checkpointing, monkeypatch):
+def test_gradients_equal_those_of_the_plain_implementation(
+    checkpoint, backend, adapter, checkpointing, tokens, monkeypatch
+):
     # With these, there are several slabs of queries.
     monkeypatch.setattr(reference_dsa, "MAX_SCORES", 4000)
     monkeypatch.setattr(reference_dsa, "MAX_MASKED_QUERIES", 13)
@@ -172,7 +175,7 @@ def test_gradients_equal_those_of_the_plain_implementation(checkpoint, backend, 
     plain = plain_twin(model)
     if checkpointing:
         model.gradient_checkpointing_enable()
-    ids = random_ids(2, 31)
+    ids = random_ids(2, tokens)
     found, expected = (gradients(x, x(ids, labels=ids).loss) for x in (model, plain))
     assert_same_gradients(found, expected)
     assert not any("indexer" in name for name in found)
@@ -194,3 +197,17 @@ def test_an_adapter_on_kv_b_proj_expands_no_more_than_the_picks(checkpoint, back
     monkeypatch.setattr(attention, "expand", lambda latents: (expanded.append(latents.shape[1]), expand(latents))[1])
     assert_equal(logits(model, ids[:, -1:], past_key_values=cache), expected[:, -1:])
     assert sum(expanded) == (TOP_K if adapter else 0)
+
+
+def test_torch_compile_calls_the_picking_as_one_op_for_every_length():
+    graphs = []
+
+    def note(graph, _):
+        graphs.append([str(node.target) for node in graph.graph.nodes])
+        return graph
+
+    compiled = torch.compile(reference_dsa.pick_keys, backend=note, fullgraph=True, dynamic=True)
+    for num_keys in 5000, 9000:
+        arguments = torch.randn(2, 3, 4, 8), torch.randn(2, 3, 4), torch.randn(2, num_keys, 8), None, None, 7
+        assert torch.equal(compiled(*arguments), reference_dsa.pick_keys(*arguments))
+    assert len(graphs) == 1 and sum("pick_keys" in target for target in graphs[0]) == 1
