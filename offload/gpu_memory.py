@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
-from ..configuration_kimi_k3 import KimiK3TextConfig
+from ..configuration_kimi_k3 import MLA, KimiK3TextConfig
 from ..kernels.triton_scratch import index_score_bytes
 from ..ops.dispatch import Ops
 from .budget import AMPLE_CHUNK_TOKENS, MIN_CHUNK_TOKENS, ActivationMemory, PassSize, format_bytes
@@ -171,6 +171,7 @@ class GpuMemory:
         self.min_reserved = 0
         self.wave_bytes = 0
         self.has_indexer = False
+        self.num_mla_layers = 0
         self.top_k = 0
         self.optimizer_bytes = 0  # Gradients and the optimizer's state stay on the GPU between passes.
 
@@ -186,6 +187,7 @@ class GpuMemory:
         self.min_reserved = min_activation_bytes(config, dtype)
         self.wave_bytes = wave_bytes(config, dtype)
         self.has_indexer = config.dsa_config is not None
+        self.num_mla_layers = config.layer_types.count(MLA)
         self.top_k = config.num_experts_per_token
         lock = threading.RLock()
         links: list[GpuLink] = []
@@ -257,5 +259,9 @@ class GpuMemory:
         return self.bytes_for(size) <= sum(pool.budget for pool in self.pools)
 
     def bytes_for(self, size: PassSize) -> int:
-        own = self.activations.for_pass(size.rows, size.tokens, size.num_cached + size.tokens, size.num_logits)
-        return int(GPU_ACTIVATION_FACTOR * own) + self.activations.for_caches(size.other_lengths)
+        """The latents are no larger on a GPU, but a layer that grows has its old buffer beside the new one."""
+        context = size.num_cached + size.tokens
+        latents = size.rows * context * self.activations.per_cached_token
+        rest = self.activations.for_pass(size.rows, size.tokens, context, size.num_logits) - latents
+        own = int(GPU_ACTIVATION_FACTOR * rest) + latents + latents // max(1, self.num_mla_layers)
+        return own + self.activations.for_caches(size.other_lengths)
