@@ -1,4 +1,4 @@
-"""Time the GPU path against its ceilings and its targets. It needs no network, and about 23 GB in SCRATCH.
+"""Time the GPU path against its ceilings and its targets. It needs no network, and about 32 GB in SCRATCH.
 
 python benchmarks/gpu.py --work SCRATCH [PART ...]
 
@@ -32,6 +32,7 @@ PARTS = {
     "prompt": Part("gpu_generate", "time_prompt", "a whole prompt"),
     "int8": Part("gpu_generate", "time_int8", "decoding and a prompt with an int8 trunk"),
     "int4": Part("gpu_generate", "time_int4", "decoding and a prompt with an int4 trunk"),
+    "context": Part("gpu_context", "time_long_contexts", "K3 and K3.1 after up to a million tokens"),
     "offload": Part("gpu_offload", "time_offloading", "decoding with a quarter of the experts on the GPU"),
     "server": Part("gpu_server", "time_server", "the server with one stream and with 32"),
     "lora": Part("gpu_lora", "time_lora_steps", "a LoRA step against a forward pass"),

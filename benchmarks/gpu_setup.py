@@ -25,6 +25,9 @@ class Sizes(NamedTuple):
 
     preset: str
     changes: tuple[str, ...]  # Each is a `KEY=JSON` for the preset.
+    indexer: tuple[str, ...]  # These further changes make it a K3.1.
+    contexts: tuple[int, ...]
+    chunk_tokens: int  # So many follow each of those contexts.
     prompt_tokens: int
     decode_steps: int
     checked_steps: int  # These are enough to capture a graph and replay it.
@@ -39,6 +42,9 @@ class Sizes(NamedTuple):
 FULL = Sizes(
     preset="slice",
     changes=(),
+    indexer=("index_topk=2048",),
+    contexts=(2048, 32_768, 262_144, 1_000_000),
+    chunk_tokens=512,
     prompt_tokens=4096,
     decode_steps=256,
     checked_steps=16,
@@ -52,6 +58,9 @@ FULL = Sizes(
 REHEARSAL = Sizes(
     preset="tiny",
     changes=("num_hidden_layers=4", f"vocab_size={DEMO_VOCAB_SIZE}"),
+    indexer=("index_topk=6",),
+    contexts=(40,),
+    chunk_tokens=70,
     prompt_tokens=16,
     decode_steps=3,
     checked_steps=4,

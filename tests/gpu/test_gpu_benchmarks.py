@@ -19,9 +19,11 @@ SCRIPT = ROOT / "benchmarks" / "gpu.py"
 
 @pytest.fixture(scope="module")
 def scratch(checkpoint, tmp_path_factory):
-    """It already has the rehearsal's checkpoint, which the benchmark would start a process to make."""
+    """It already has the rehearsal's checkpoints, which the benchmark would start a process to make."""
     folder = tmp_path_factory.mktemp("scratch")
-    shutil.copytree(checkpoint(**SMALL, vocab_size=2560), folder / "tiny-num_hidden_layers=4-vocab_size=2560")
+    name = "tiny-num_hidden_layers=4-vocab_size=2560"
+    shutil.copytree(checkpoint(**SMALL, vocab_size=2560), folder / name)
+    shutil.copytree(checkpoint(**SMALL, vocab_size=2560, index_topk=6), folder / f"{name}-index_topk=6")
     return folder
 
 
@@ -53,7 +55,7 @@ def serve_in_this_process(monkeypatch):
 
 @pytest.mark.parametrize(
     ("part", "num_results"),
-    [("experts", 2), ("int4", 2), ("offload", 1), ("server", 2), ("lora", 1), ("threads", 2)],
+    [("experts", 2), ("int4", 2), ("context", 4), ("offload", 1), ("server", 2), ("lora", 1), ("threads", 2)],
 )
 def test_a_part_prints_its_results(benchmark_main, monkeypatch, capsys, part, num_results):
     """`int4` runs the code of `decode`, `prompt` and `int8` too."""
