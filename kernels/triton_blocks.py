@@ -84,8 +84,8 @@ def attend_to_block(
 def tiling_for(query: Tensor) -> dict[str, int]:
     if query.dtype == torch.float32:  # It is for checking results, and does not use the tensor cores.
         return {"BLOCK_TOKENS": 16, "BLOCK_KEYS": 16, "num_stages": 1}
-    num_stages = 3 if has_large_shared_memory(query.device) else 2
-    return {"BLOCK_TOKENS": 128, "BLOCK_KEYS": 64, "num_stages": num_stages}
+    block_keys = 64 if has_large_shared_memory(query.device) else 32
+    return {"BLOCK_TOKENS": 128, "BLOCK_KEYS": block_keys, "num_stages": 3}
 
 
 @triton.jit

@@ -11,6 +11,7 @@ from kimi_k3.offload.gpu_policy import ExpertTimings
 GPU = torch.device("cuda:0")
 IS_SIMULATED = "simulation.cuda" in sys.modules
 SMALL = {"num_hidden_layers": 4}  # This has a dense layer, KDA and MLA.
+SMALL_K31 = SMALL | {"index_topk": 6, "index_num_heads": 16, "index_head_dim": 24}
 SPEEDS = {
     "cpu": ExpertTimings(1e9, 1, 1),
     "copy": ExpertTimings(0, 1, 1),
@@ -30,10 +31,17 @@ ON_TWO_GPUS = {
 
 needs_two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 needs_simulation = pytest.mark.skipif(not IS_SIMULATED, reason="counts or checks what only the simulation sees")
+each_place = pytest.mark.parametrize(
+    "places", [pytest.param({"": 0}, id="one"), pytest.param(ON_TWO_GPUS, marks=needs_two_gpus, id="two")]
+)
 
 
 def on_gpu(folder, dtype=torch.float32, **options):
     return load(folder, dtype, **{"backend": "triton", "device_map": {"": GPU}} | options)
+
+
+def recorder(model):
+    return model.base_model.runtime.replayer.graphs
 
 
 def with_slots(model, slots, speeds=None):

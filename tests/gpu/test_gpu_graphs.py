@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 import torch.distributed as dist
-from gpu_helpers import GPU, ON_TWO_GPUS, needs_simulation, needs_two_gpus, on_gpu, with_slots
+from gpu_helpers import GPU, each_place, needs_simulation, on_gpu, recorder, with_slots
 from helpers import assert_equal, greedy, load, logits, random_ids, warm_cache
 from simulation.allocator import allocators
 from simulation.state import counting
@@ -17,11 +17,6 @@ from kimi_k3.inference import graphs
 from kimi_k3.training.expert_parallel import ExpertParallel
 
 pytestmark = pytest.mark.gpu
-ONE, TWO = pytest.param({"": 0}, id="one"), pytest.param(ON_TWO_GPUS, marks=needs_two_gpus, id="two")
-
-
-def recorder(model):
-    return model.base_model.runtime.replayer.graphs
 
 
 @pytest.fixture
@@ -31,7 +26,7 @@ def warnings(monkeypatch):
 
 
 @pytest.mark.parametrize(("slots", "options"), [(12, {"num_beams": 2}), (4, {"cache_implementation": "static"})])
-@pytest.mark.parametrize("places", [ONE, TWO])
+@each_place
 def test_graphs_give_the_tokens_of_the_cpu(small, on_cpu, places, slots, options):
     model, ids = on_gpu(small, device_map=places), random_ids(2, 9)
     mask = (torch.arange(9) >= torch.tensor([[0], [4]])).long()
@@ -42,7 +37,7 @@ def test_graphs_give_the_tokens_of_the_cpu(small, on_cpu, places, slots, options
     assert len(recorder(model).captures) == 2 and not recorder(model).failed_keys
 
 
-@pytest.mark.parametrize("places", [ONE, TWO])
+@each_place
 def test_one_capture_serves_any_group_of_caches(small, on_cpu, places):
     model, choices = on_gpu(small, device_map=places), random.Random(0)
     rows = [random_ids(1, 12, seed=seed) for seed in range(4)]
@@ -78,7 +73,7 @@ def test_padding_in_the_middle_of_a_reply(small, on_cpu):
 
 
 @pytest.mark.parametrize("kind", ["plain", "padded", "group"])
-@pytest.mark.parametrize("places", [ONE, TWO])
+@each_place
 def test_a_resident_step_launches_only_its_graphs_and_never_waits(small, places, kind):
     model, ids = on_gpu(small, device_map=places), random_ids(2, 6).to(GPU)
     mask = (torch.arange(6, device=GPU) >= 1).expand(2, -1)

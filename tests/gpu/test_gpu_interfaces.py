@@ -4,18 +4,20 @@ import importlib
 import json
 import re
 import runpy
+import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from gpu_helpers import GPU, ON_TWO_GPUS, needs_two_gpus, on_gpu
+from gpu_helpers import GPU, ON_TWO_GPUS, SMALL_K31, needs_two_gpus, on_gpu
 from helpers import ROOT, assert_equal, load, random_ids
 from safetensors.torch import load_file
 from transformers import Trainer, TrainingArguments
 
 from kimi_k3.checkpoint import gpu_placement
 from kimi_k3.cli.main import main
+from kimi_k3.demo import MODEL
 
 pytestmark = pytest.mark.gpu
 
@@ -47,7 +49,15 @@ def test_the_command(num_gpus, capsys):
     assert replies[0].strip() and replies[0] == replies[1]
 
 
-def test_the_server(num_gpus):
+@pytest.mark.parametrize(
+    ("num_gpus", "is_k31"), [(1, False), pytest.param(2, False, marks=needs_two_gpus), (1, True)], indirect=["num_gpus"]
+)
+def test_the_server(num_gpus, is_k31, checkpoint, tmp_path):
+    options = []
+    if is_k31:
+        options = ["--model", shutil.copytree(checkpoint(**SMALL_K31, vocab_size=2560), tmp_path / "k31")]
+        for name in "tiktoken.model", "tokenizer_config.json":
+            shutil.copy(MODEL / name, tmp_path / "k31")
     for library in "fastapi", "uvicorn", "openai":
         pytest.importorskip(library)
     serving = importlib.import_module("serving")
@@ -62,10 +72,10 @@ def test_the_server(num_gpus):
         with ThreadPoolExecutor(len(prompts)) as pool:
             return list(pool.map(complete, prompts))
 
-    with serving.running("--device", "auto") as client:
+    with serving.running(*options, "--device", "auto") as client:
         found = replies(client)
         assert len({weight.device for weight in client.engine.model.parameters()}) == num_gpus
-    with serving.running() as client:
+    with serving.running(*options) as client:
         assert found == replies(client)
 
 

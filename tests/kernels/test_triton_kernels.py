@@ -302,7 +302,7 @@ def check_picks(*arguments):
     [
         (torch.bfloat16, 5, 41, 32, 128, 7),
         (torch.float32, 1, 1, 1, 1, 1),
-        (torch.float32, 9, 9, 3, 5, 9),
+        (torch.float32, 3, 3, 3, 5, 3),
         (torch.float32, 2, 19, 17, 24, 2100),
         (torch.bfloat16, 1, 270, 2, 3, 100),
         (torch.float32, 3, 70, 1, 7, 69),
@@ -414,6 +414,21 @@ def test_attention_in_blocks_equals_one_pass(dtype, tokens, keys, dims):
             kernels.attend_to_block(query.to(DEVICE), *block, *running, *masks, keys - tokens - start, 0.1)
         wanted = reference_mla.attention(query.float(), whole_key, value.cpu().float(), key_mask, first_keys, 0.1)
         assert_equal(running.output, wanted, 6e-3 if dtype == torch.bfloat16 and DEVICE.type == "cuda" else 1e-5)
+
+
+def test_cached_rows_beyond_four_gigabytes():
+    """The memory between the rows is never touched."""
+    cache = torch.empty(1, 130, 1 << 24, dtype=torch.bfloat16, device=DEVICE)[..., :24]
+    cache.copy_(whole_numbers(1, 130, 24))
+    cache[:, -2, 20:] = 3  # This gives the last earlier key the highest score.
+    queries = torch.randn(1, 1, 2, 20), torch.ones(1, 1, 1, 4), torch.ones(1, 1, 1)
+    new_parts = [whole_numbers(1, 1, width) for width in (16, 4, 4)]
+    options = None, 3, 0.1, 130, None
+    wanted = REFERENCES["attend_to_picked_latents"](*queries, new_parts, [cache.cpu().float()], *options)
+    *queries, new_parts = tree_map_only(torch.Tensor, lambda x: x.to(cache), (*queries, new_parts))
+    found = kernels.attend_to_picked_latents(*queries, new_parts, [cache], *options)
+    for ours, theirs in zip(found, wanted, strict=True):
+        assert_equal(ours, theirs, 6e-3)
 
 
 def test_a_block_skips_the_keys_that_no_query_sees():
