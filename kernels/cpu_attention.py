@@ -38,7 +38,7 @@ from .cpu_vectors import LANES
 MIN_TASK_ROWS = 96
 MAX_TASK_WORDS = 120_000  # A task's queries and state fit half of a large L2 cache.
 MIN_TASKS = 32  # With fewer, the keys are split.
-MIN_SPLIT_KEYS = 8 * BLOCK_KEYS
+MIN_SPLIT_KEYS = 4 * BLOCK_KEYS
 PREFILL_PARTS_PER_THREAD = 16
 
 SCAN_STAGE = 0

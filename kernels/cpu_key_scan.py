@@ -27,7 +27,7 @@ from .cpu_softmax import LINE_BYTES, load_line, mask_scores, pair_lines, scores_
 from .cpu_tiles import PANEL_TOKENS, TILE_ROWS, TileLayout, count_halves, tile_sums
 from .cpu_vectors import F32_VECTOR, I64, REGISTER_BYTES, ZEROS, Emitter, Value
 
-BLOCK_KEYS = 48  # These are whole tiles, and whole rounds of pairs.
+BLOCK_KEYS = 96  # These are whole tiles, and whole rounds of pairs.
 
 
 class Keys(NamedTuple):
