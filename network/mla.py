@@ -276,18 +276,18 @@ class LatentAttention(OpsModule):
         """Use the cheaper form for each span. Neighbours that absorb `kv_b_proj` share one reading of it."""
         absorption = self.absorption()
 
-        def absorption_for(span: QuerySpan) -> Absorption | None:
-            return absorption if self.is_gathering_cheaper(query, span) or self.is_absorbing_cheaper(span) else None
+        def should_absorb(span: QuerySpan) -> bool:
+            return self.is_gathering_cheaper(query, span) or self.is_absorbing_cheaper(span)
 
         results = []
         start = 0
-        for chosen, neighbours in itertools.groupby(spans, key=absorption_for):
+        for absorbs, neighbours in itertools.groupby(spans, key=should_absorb):
             run = list(neighbours)
             counts = [span.num_queries for span in run]
             own_query = query[:, start : start + sum(counts)]
             start += sum(counts)
-            if chosen is not None:
-                results.append(self.attend_absorbed(own_query, run, sequences, chosen))
+            if absorbs and absorption is not None:
+                results.append(self.attend_absorbed(own_query, run, sequences, absorption))
             else:
                 for span_query, span in zip(own_query.split(counts, dim=1), run, strict=True):
                     results.append(self.attend_expanded(span_query, span, sequences))
