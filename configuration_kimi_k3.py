@@ -122,6 +122,8 @@ class KimiK3TextConfig(PreTrainedConfig):
 
     The experts:
         num_experts: The number of routed experts in a layer. If it is unset, every layer has a dense MLP.
+        n_routed_experts_per_layer: If set, each layer's own number, counted from 0, as in an unevenly pruned model.
+            The entries for dense layers mean nothing.
         first_k_dense_replace, moe_layer_freq: Layer `i`, counted from 0, has experts if `i` is at least the first and a
             multiple of the second.
         moe_intermediate_size: The width of an expert.
@@ -142,7 +144,7 @@ class KimiK3TextConfig(PreTrainedConfig):
     """
 
     model_type = "kimi_k3_text"
-    keys_to_ignore_at_inference = ["past_key_values", "cache", "router_logits"]
+    keys_to_ignore_at_inference = ["past_key_values", "cache", "router_logits", "chosen_experts", "expert_weights"]
 
     vocab_size: int = RELEASED_VOCAB_SIZE
     hidden_size: int = 7168
@@ -166,6 +168,7 @@ class KimiK3TextConfig(PreTrainedConfig):
     dsa_config: Any = None  # It is None or a dict once the config is built.
 
     num_experts: int | None = None
+    n_routed_experts_per_layer: Any = None  # It is None or a list once the config is built.
     num_experts_per_token: int = 16
     num_shared_experts: int = 0
     moe_intermediate_size: int = 3072
@@ -246,14 +249,22 @@ class KimiK3TextConfig(PreTrainedConfig):
             return False
         return layer_idx >= (self.first_k_dense_replace or 0) and layer_idx % self.moe_layer_freq == 0
 
+    def num_experts_in(self, layer_idx: int) -> int:
+        """Return the number of routed experts in a layer that has them."""
+        if self.n_routed_experts_per_layer is None:
+            return self.num_experts or 0
+        return self.n_routed_experts_per_layer[layer_idx]
+
     def check(self) -> None:
         """Raise a ValueError that names a contradictory or unsupported key."""
         _refuse_unimplemented_variants(self)
         self._check_sizes()
         self._check_choices()
         self._check_real_numbers()
-        if self.num_experts:
-            self._check_routing(self.num_experts)
+        if self.n_routed_experts_per_layer is not None:
+            self._check_uneven_experts(self.n_routed_experts_per_layer)
+        elif self.num_experts:
+            self._check_routing(self.num_experts, "num_experts")
         if self.dsa_config is not None:
             self._check_indexer(self.dsa_config)
 
@@ -298,7 +309,19 @@ class KimiK3TextConfig(PreTrainedConfig):
             f"linear_attn_config.gate_lower_bound is {lower_bound!r}, and must be a negative number",
         )
 
-    def _check_routing(self, num_experts: int) -> None:
+    def _check_uneven_experts(self, counts: list[int]) -> None:
+        key = "n_routed_experts_per_layer"
+        is_list = isinstance(counts, list | tuple) and len(counts) == self.num_hidden_layers
+        require(is_list, f"{key} must be a list with an entry for each of the {self.num_hidden_layers} layers")
+        require(self.num_experts, f"{key} needs num_experts too")
+        for layer_idx in filter(self.is_moe_layer, range(self.num_hidden_layers)):
+            count = counts[layer_idx]
+            require(
+                type(count) is int and count > 0, f"{key}[{layer_idx}] is {count!r}, and must be a positive integer"
+            )
+            self._check_routing(count, f"{key}[{layer_idx}]")
+
+    def _check_routing(self, num_experts: int, key: str) -> None:
         """Check that a token has enough experts to choose from, once all but its best groups are ruled out."""
         num_groups = self.num_expert_group
         num_candidates = num_experts
@@ -306,13 +329,12 @@ class KimiK3TextConfig(PreTrainedConfig):
             # A group is ranked by the sum of its two best scores, so it needs two experts.
             require(
                 num_experts % num_groups == 0 and num_experts >= 2 * num_groups,
-                f"num_expert_group ({num_groups}) must divide num_experts ({num_experts}) into groups of two or more",
+                f"num_expert_group ({num_groups}) must divide {key} ({num_experts}) into groups of two or more",
             )
             num_candidates = num_experts // num_groups * self.topk_group
         require(
             self.num_experts_per_token <= num_candidates,
-            f"num_experts_per_token is {self.num_experts_per_token}, "
-            f"but num_experts and topk_group leave {num_candidates}",
+            f"num_experts_per_token is {self.num_experts_per_token}, but {key} and topk_group leave {num_candidates}",
         )
 
     def _check_indexer(self, dsa_config: dict[str, Any]) -> None:
@@ -483,8 +505,9 @@ def _with_released_names(config_json: str) -> str:
         text_config["model_type"] = NESTED_TEXT_TYPE
     else:
         text_config = config_dict
-    if text_config.get("dsa_config") is None:
-        text_config.pop("dsa_config", None)
+    for optional_key in "dsa_config", "n_routed_experts_per_layer":
+        if text_config.get(optional_key) is None:
+            text_config.pop(optional_key, None)
     packed_format = text_config.pop("packed_format", None)
     if packed_format:
         # If bitsandbytes quantized the other weights, it needs the usual key for itself.

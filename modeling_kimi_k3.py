@@ -6,7 +6,6 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 from transformers.cache_utils import Cache
-from transformers.modeling_outputs import MoeCausalLMOutputWithPast, MoeModelOutputWithPast
 from transformers.utils import can_return_tuple
 
 from .cache.model_cache import CacheUpdate
@@ -14,11 +13,14 @@ from .configuration_kimi_k3 import KimiK3Config, KimiK3TextConfig
 from .inference.chunks import CallInputs, ChunkedCall, may_need_gradients, needs_chunks
 from .inference.generation import KimiK3GenerationMixin
 from .inference.head import compute_logits, compute_loss, count_logits_bytes
-from .inference.passes import OPTIONAL_OUTPUTS, OutputCollector, is_last_layer_watched, prepare_pass
+from .inference.outputs import OPTIONAL_OUTPUTS, KimiK3CausalLMOutput, KimiK3ModelOutput, OutputCollector
+from .inference.passes import is_last_layer_watched, prepare_pass
 from .inference.prompt_images import PromptImages, VisionModules, encode_images, read_grids
 from .inference.runtime import Runtime, in_one_read_scope
+from .internals.torch import is_being_traced, is_hooked
 from .internals.transformers import CACHE_KEY
 from .network.decoder_layer import KimiK3DecoderLayer, last_positions
+from .network.layer_order import renumber_layers
 from .network.layers import RMSNorm, mix_residuals, residual_scorer
 from .network.linear import projection
 from .network.sequences import PassContext
@@ -38,6 +40,7 @@ class KimiK3Model(KimiK3PreTrainedModel):
         super().__init__(config, backend)
         self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
         self.layers = nn.ModuleList(KimiK3DecoderLayer(config, index) for index in range(config.num_hidden_layers))
+        self.numbered_layers = list(self.layers)  # The config and the layers' own numbers describe these.
         self.output_attn_res_norm, self.output_attn_res_proj = residual_scorer(config)
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.vision_modules = VisionModules()
@@ -62,7 +65,7 @@ class KimiK3Model(KimiK3PreTrainedModel):
         grid_thws: Tensor | None = None,
         logits_bytes: int = 0,
         **kwargs: Any,
-    ) -> MoeModelOutputWithPast:
+    ) -> KimiK3ModelOutput:
         """Map `input_ids [batch, tokens]` or `inputs_embeds` to `last_hidden_state [batch, tokens, hidden]`.
 
         Args:
@@ -75,6 +78,8 @@ class KimiK3Model(KimiK3PreTrainedModel):
         if (input_ids is None) == (inputs_embeds is None):
             raise ValueError("Pass either input_ids or inputs_embeds")
         self.runtime.check_weights()
+        if not is_being_traced():
+            self.follow_layers()
         images = None
         if pixel_values is not None:
             images = PromptImages(self, input_ids, attention_mask, pixel_values, grid_thws)
@@ -100,7 +105,20 @@ class KimiK3Model(KimiK3PreTrainedModel):
                     output = self.run_pass(hidden_states, context, collector, positions_needed)
                 if context.cache is not None and not torch.compiler.is_compiling():
                     context.cache.append_tokens(inputs.cache_tokens(tokens).long(), context.sequences.token_mask)
-        return MoeModelOutputWithPast(last_hidden_state=output, **{CACHE_KEY: context.cache}, **collector.as_tuples())
+        return KimiK3ModelOutput(last_hidden_state=output, **{CACHE_KEY: context.cache}, **collector.as_tuples())
+
+    def follow_layers(self) -> None:
+        """Bring the config and the layers' numbers up to date, if layers have been deleted, added or moved."""
+        layers = list(self.layers)
+        if layers != self.numbered_layers:
+            renumber_layers(self.config, layers)
+            self.numbered_layers = layers
+            self.runtime.follow_config(self)
+        elif self.config.num_hidden_layers != len(layers):
+            raise ValueError(
+                f"config.num_hidden_layers is {self.config.num_hidden_layers}, and the model has {len(layers)} layers. "
+                "To run fewer, delete them from its list of layers"
+            )
 
     def run_pass(
         self, hidden_states: Tensor, context: PassContext, collector: OutputCollector, positions_needed: int
@@ -122,6 +140,8 @@ class KimiK3Model(KimiK3PreTrainedModel):
         residual_blocks: list[Tensor] = []
         layers = cast("Sequence[KimiK3DecoderLayer]", self.layers)
         last_layer = layers[-1]
+        if collector is not None and collector.looks_inside_layers:
+            context = PassContext(context.sequences, context.cache, report=collector.add)
         for layer in layers:
             if self.runtime.on_layer is not None:
                 self.runtime.on_layer(layer.layer_idx, hidden_states.shape[1], context)
@@ -131,21 +151,29 @@ class KimiK3Model(KimiK3PreTrainedModel):
                 layer_context = context.to(layer.device)
 
             layer_input = hidden_states
-            hidden_states, attention_weights, router_logits = layer(
+            hidden_states = layer(
                 layer_input, *residual_blocks, context=layer_context, num_kept=num_kept if layer is last_layer else 0
             )
             if layer.opens_block:  # The layer has added this block only to its own list.
                 residual_blocks.append(layer_input)
+            if is_hooked(layer.residual_state):
+                state = layer.residual_state(torch.stack([*residual_blocks, hidden_states], dim=2))
+                *residual_blocks, hidden_states = state.unbind(2)
             if collector is not None:
-                collector.add(hidden_states=layer_input, attentions=attention_weights, router_logits=router_logits)
+                collector.add(hidden_states=layer_input)
 
         candidates = last_positions((*residual_blocks, hidden_states), num_kept)
         if self.runtime.spans_devices:
             candidates = move_pass(candidates, self.norm.weight.device)
-        output = self.norm(mix_residuals(candidates, self.output_attn_res_norm, self.output_attn_res_proj))
+        output = self.read_out(candidates)
         if collector is not None:
             collector.add(hidden_states=output)
         return output
+
+    def read_out(self, state: Tensor | Sequence[Tensor]) -> Tensor:
+        """Return the head's input for a `ResidualState`, or for a list of its parts, as a logit lens needs."""
+        candidates = state.unbind(2) if isinstance(state, Tensor) else state
+        return self.norm(mix_residuals(candidates, self.output_attn_res_norm, self.output_attn_res_proj))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
         self.runtime.invalidate()
@@ -186,7 +214,7 @@ class KimiK3ForCausalLM(KimiK3GenerationMixin, KimiK3PreTrainedModel):
         pixel_values: Tensor | None = None,
         grid_thws: Tensor | None = None,
         **kwargs: Any,
-    ) -> MoeCausalLMOutputWithPast:
+    ) -> KimiK3CausalLMOutput:
         """Return `logits [batch, tokens, vocab_size]`, and the loss if there are `labels`. K3 has no auxiliary loss.
 
         `logits_to_keep` is a number of last positions, or a tensor of positions. 0 keeps them all.
@@ -232,7 +260,7 @@ class KimiK3ForCausalLM(KimiK3GenerationMixin, KimiK3PreTrainedModel):
                         kwargs["shift_labels"] = without_placeholders(kwargs["shift_labels"], placeholder_id)
                 loss, logits = compute_loss(self, hidden_states, labels, device, kwargs)
         other_outputs = {name: value for name, value in outputs.items() if name != "last_hidden_state"}
-        return MoeCausalLMOutputWithPast(loss=loss, logits=logits, **other_outputs)
+        return KimiK3CausalLMOutput(loss=loss, logits=logits, **other_outputs)
 
 
 class KimiK3ForConditionalGeneration(KimiK3GenerationMixin, KimiK3PreTrainedModel):

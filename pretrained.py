@@ -33,7 +33,7 @@ from .ops.dispatch import choose_ops
 from .publisher import PROCESSOR_FILE
 from .training.merging import merge_adapters
 from .training.parallel import DeferredSharding, gather_on_first_rank
-from .training.peft_checks import DEFAULT_LORA_TARGETS, check_modules_to_save, check_target_parameters, guard_merging
+from .training.peft_checks import DEFAULT_LORA_TARGETS, check_modules_to_save, check_target_parameters, prepare_layers
 from .weights.headers import read_index
 from .weights.packed_tensor import as_attributes
 
@@ -151,7 +151,7 @@ class KimiK3PreTrainedModel(LoadingHooks):
         """Round float routed experts to MXFP4, in place. They can no longer be trained."""
         for module in list(self.modules()):
             if isinstance(module, LatentMoE) and isinstance(module.experts, FloatExperts):
-                packed = PackedExperts(self.config.get_text_config()).to(self.device, self.dtype)
+                packed = PackedExperts(self.config.get_text_config(), module.num_experts).to(self.device, self.dtype)
                 packed.pack(module.experts)
                 module.experts = packed
         self.base_model.runtime.invalidate()
@@ -172,14 +172,15 @@ class KimiK3PreTrainedModel(LoadingHooks):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "peft_config":  # PEFT sets this once it has put an adapter into the model.
+            self.base_model.follow_layers()  # PEFT may have repeated some.
             check_target_parameters(value)
-            guard_merging(self)
+            prepare_layers(self)
         super().__setattr__(name, value)
 
     def train(self, mode: bool = True) -> Self:
         if mode:
             check_modules_to_save(self)
-        guard_merging(self)  # PEFT does not set `peft_config` again for a further adapter, which may add layers.
+        prepare_layers(self)  # PEFT does not set `peft_config` again for a further adapter, which may add layers.
         return super().train(mode)
 
     def merge_adapters(self, allow_rounding: bool = False) -> Self:
@@ -329,6 +330,7 @@ class KimiK3PreTrainedModel(LoadingHooks):
             raise ValueError("Save first, then call model.push_to_hub(repo_id), which uploads the code's folders too")
         else:
             self.base_model.runtime.host_memory.check_files()
+            self.base_model.follow_layers()
             save_checkpoint(
                 self, Path(save_directory), state_dict, is_main_process, pack_experts, max_shard_size, variant
             )

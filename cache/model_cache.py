@@ -407,6 +407,11 @@ def check_cache(cache: Cache, config: KimiK3TextConfig) -> None:
         if is_empty:
             cache.__class__ = KimiK3Cache
             cache.initialize(config.layer_types)
+        else:
+            raise ValueError(
+                "This DynamicCache holds keys and values, from another model or from PEFT's prefix tuning, and "
+                "Kimi-K3's layers keep neither. In place of prefix tuning, use prompt tuning, P-tuning or LoRA"
+            )
     if getattr(cache, "layer_kinds", None) != config.layer_types:
         raise ValueError(f"Kimi-K3 needs a KimiK3Cache made for its own config, not this {type(cache).__name__}")
     cache.check()

@@ -167,7 +167,7 @@ def follow_packing(model: PreTrainedModel, inventory: Inventory, dtype: torch.dt
             if isinstance(module, LatentMoE):
                 experts_class = stored_experts_class(name, inventory)
                 if experts_class is not None and not isinstance(module.experts, experts_class):
-                    module.experts = experts_class(config).to(dtype)
+                    module.experts = experts_class(config, module.num_experts).to(dtype)
             elif isinstance(module, nn.Linear) and ".experts." not in name:
                 format = inventory.format_of(name)
                 if format is not None:

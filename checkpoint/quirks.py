@@ -57,5 +57,6 @@ def restore_stored_shapes(tensors: dict[str, Tensor], stored_shapes: Mapping[str
     """Undo `sanitize`, in place, so that other engines find a saved checkpoint as they found the original."""
     for name in list(filter(has_free_shape, tensors)):
         values = tensors[name].detach().flatten()
-        shape = stored_shapes.get(strip_model_prefix(name), values.shape)
+        usual_shape = next(iter(stored_shapes.values()), values.shape)  # A layer may have moved since it was loaded.
+        shape = stored_shapes.get(strip_model_prefix(name), usual_shape)
         tensors[name] = F.pad(values, (0, math.prod(shape) - len(values))).view(shape)

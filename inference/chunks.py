@@ -23,7 +23,8 @@ from ..internals.torch import is_being_traced
 from ..internals.user_code import runs_user_code
 from ..network.sequences import PassContext
 from ..offload.budget import MIN_CHUNK_TOKENS, PassSize
-from .passes import OutputCollector, is_last_layer_watched
+from .outputs import ROUTING_OUTPUTS, OutputCollector
+from .passes import is_last_layer_watched
 from .prompt_images import PromptImages, with_idle_tower
 
 
@@ -223,9 +224,9 @@ class ChunkedCall:
 
         for block in blocks:
             self.run_block(block)
-        if "router_logits" in self.collector.outputs:
-            by_layer = self.collector.outputs["router_logits"]
-            by_layer[:] = [logits.flatten(0, 1) for logits in by_layer]
+        for name in self.collector.outputs.keys() & ROUTING_OUTPUTS:
+            by_layer = self.collector.outputs[name]
+            by_layer[:] = [values.flatten(0, 1) for values in by_layer]
         assert self.output is not None
         return self.output
 

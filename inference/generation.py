@@ -65,6 +65,7 @@ class KimiK3GenerationMixin(GenerationHooks):
         **kwargs: Any,
     ) -> Any:
         """Run transformers' method, which here also takes images and a `prefix_store`."""
+        self.base_model.follow_layers()
         self.base_model.runtime.host_memory.update_budget()
         call = GenerateCall(prefixes)
         input_ids = kwargs.get("input_ids") if inputs is None else inputs

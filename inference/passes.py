@@ -1,56 +1,15 @@
 """What is checked and settled before a forward pass begins. Here `model` is a `KimiK3Model`."""
 
-import copy
-from collections.abc import Mapping
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
 from ..cache.model_cache import CacheGroup, KimiK3Cache, caches_in, check_cache
 from ..internals.torch import is_hooked
 from ..internals.transformers import attention_implementation
 from ..network.sequences import PassContext, Sequences
-from ..offload.budget import FLOAT32_BYTES, PassSize
-
-OPTIONAL_OUTPUTS = ("hidden_states", "attentions", "router_logits")
-
-
-class OutputCollector:
-    """Gathers, layer by layer, the outputs that the caller asked for with `output_hidden_states` and the like."""
-
-    def __init__(self, config: PreTrainedConfig, flags: Mapping[str, Any]) -> None:
-        self.outputs: dict[str, list[Tensor]] = {}
-        for name in OPTIONAL_OUTPUTS:
-            flag = flags.get(f"output_{name}")
-            if getattr(config, f"output_{name}") if flag is None else flag:
-                self.outputs[name] = []
-
-    def add(self, **values: Tensor | None) -> None:
-        for name, collected in self.outputs.items():
-            value = values.get(name)
-            if value is not None:
-                collected.append(value)
-
-    def empty_copy(self) -> "OutputCollector":
-        """Return a collector of the same outputs, for one chunk of the call."""
-        collector = copy.copy(self)
-        collector.outputs = {name: [] for name in self.outputs}
-        return collector
-
-    def bytes_per_token(self, model: PreTrainedModel) -> int:
-        """Return what the hidden states and the router logits take for one token, if they are collected."""
-        total = 0
-        if "hidden_states" in self.outputs:
-            total += (len(model.layers) + 1) * model.config.hidden_size * model.dtype.itemsize
-        if "router_logits" in self.outputs:
-            total += sum(model.config.num_experts * FLOAT32_BYTES for layer in model.layers if layer.is_moe)
-        return total
-
-    def as_tuples(self) -> dict[str, tuple[Tensor, ...]]:
-        return {name: tuple(collected) for name, collected in self.outputs.items()}
+from ..offload.budget import PassSize
 
 
 def prepare_pass(

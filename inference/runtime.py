@@ -15,7 +15,7 @@ from ..network.experts import PackedExperts
 from ..network.kda import KimiDeltaAttention
 from ..network.mla import LatentAttention
 from ..network.sequences import PassContext
-from ..offload.budget import PassSize
+from ..offload.budget import ActivationMemory, PassSize
 from ..offload.gpu_memory import GpuMemory
 from ..offload.host_memory import HostMemory
 from ..ops.dispatch import Ops
@@ -56,6 +56,12 @@ class Runtime:
         """Drop all that depends on where the weights are, after a move, a cast or a change of format."""
         self.invalidate_steps()
         self.gpu_memory.invalidate()
+
+    def follow_config(self, model: PreTrainedModel) -> None:
+        """Drop or redo all that depends on which layers the model has."""
+        self.invalidate()
+        if self.host_memory.activations is not None:
+            self.host_memory.activations = ActivationMemory(model.config, model.dtype.itemsize)
 
     def invalidate_steps(self) -> None:
         """Drop the recorded steps now. Their guards would notice a change, but until then they keep old weights."""

@@ -97,6 +97,11 @@ def requested_adapters(wrapper: PeftLayer) -> list[str]:
     return []
 
 
+def call_with_adapters(layer: PeftLayer, x: Tensor, names: list[str]) -> Tensor:
+    """Call a layer with an adapter for each row of `x`. Its hook would put the batch's names in place of these."""
+    return layer.forward(x, adapter_names=names)
+
+
 def names_in_hook(hook: Callable[..., Any]) -> list[str]:
     """Return the `adapter_names` that a hook of PEFT's passes to a wrapper, and none for any other hook."""
     return getattr(hook, "keywords", {}).get("adapter_names") or []
@@ -232,6 +237,23 @@ def trained_copy(wrapper: PeftLayer) -> nn.Module:
 def replace_merge(layer: PeftLayer, replacement: Callable[..., None]) -> None:
     """Make PEFT call `replacement` when it would merge this layer's adapters."""
     layer.merge = replacement
+
+
+def dora_magnitudes(layer: PeftLayer) -> list[nn.Module]:
+    """Return the modules that hold the rows' lengths for a layer's DoRA adapters."""
+    return list(getattr(layer, "lora_magnitude_vector", {}).values())
+
+
+@torch.no_grad()
+def set_least_norm(magnitude: Any, least: float) -> None:
+    """Make DoRA take any norm of a row to be at least this, and start the lengths that are zero from there."""
+    if "get_weight_norm" not in vars(magnitude):
+        magnitude.get_weight_norm = functools.partial(floored_norm, magnitude, least)
+        magnitude.weight.masked_fill_(magnitude.weight == 0, least)
+
+
+def floored_norm(magnitude: Any, least: float, *args: Any, **kwargs: Any) -> Tensor:
+    return type(magnitude).get_weight_norm(magnitude, *args, **kwargs).clamp(min=least)
 
 
 def watch_new_adapters(

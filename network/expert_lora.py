@@ -1,9 +1,9 @@
 """LoRA on the routed experts.
 
 PEFT adapts only the layer types that it knows, and loading an adapter must need no code of ours. So the experts have
-*sites* for it: `Conv1d` modules without weights, which "all-linear" passes over. Nothing calls a site. The MoE reads
-the matrices that PEFT hangs on it: `A [r, experts * inputs, 1]` and `B [experts * outputs, r, 1]`, in which each expert
-has a block, or of which all share the only one.
+*sites* for it: `Conv1d` modules without weights, which "all-linear" passes over. A site is called only for the sake
+of a hook. The MoE reads the matrices that PEFT hangs on it: `A [r, experts * inputs, 1]` and
+`B [experts * outputs, r, 1]`, in which each expert has a block, or of which all share the only one.
 """
 
 from collections.abc import Callable, Iterable
@@ -23,6 +23,8 @@ HOW_TO_ADAPT = (
 )
 PLAIN_LORA_ONLY = f"The routed experts take plain LoRA only, without DoRA or a bias. {HOW_TO_ADAPT}"
 
+Compute = Callable[[Tensor], Tensor]  # It does the work of a module that holds no weights.
+
 
 class AdapterSite(nn.Conv1d):
     """A module for PEFT to wrap. PEFT makes `A` and `B` of this class too, so its constructor stays torch's."""
@@ -39,6 +41,13 @@ class AdapterSite(nn.Conv1d):
         del site.weight
         site.register_buffer("weight", torch.empty(0, 0, 0), persistent=False)
         return site
+
+    def forward(self, x: Tensor, *, compute: Compute | None = None) -> Tensor:
+        if compute is not None:
+            return compute(x)
+        if self.num_blocks:  # PEFT calls its base layer only to set up a variant of LoRA.
+            raise ValueError(PLAIN_LORA_ONLY)
+        return super().forward(x)
 
     def reset_parameters(self) -> None:
         if not self.weight.is_meta:

@@ -2,12 +2,13 @@
 
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from ..configuration_kimi_k3 import KimiK3TextConfig
+from ..internals.torch import own_modules
 from ..offload.disk_experts import DiskExperts
 from ..offload.expert_source import ExpertSource, HostSource, MemoryExperts
 from ..offload.gpu_experts import GpuExperts
@@ -15,9 +16,11 @@ from ..ops.backends import needs_gradients
 from ..ops.reference import rows_by_expert
 from ..weights.banks import FloatBank, MatrixBank
 from ..weights.formats import MXFP4, PackedMatrix, TensorSpecs
-from ..weights.packed_tensor import as_attributes, state_tensors
+from ..weights.packed_tensor import state_tensors
 from ..weights.waves import Wave
 from .expert_lora import AdapterSite, HasAdapterSites
+from .expert_modules import FloatExpert, PackedExpert
+from .layers import GatedActivation
 from .linear import LoadReport, OpsModule, changed_tensors, is_unmodified, matrix_of, projection
 
 
@@ -33,11 +36,12 @@ class FloatExperts(OpsModule, nn.ModuleList):
 
     source: ExpertSource = MemoryExperts(banks={})
 
-    def __init__(self, config: KimiK3TextConfig) -> None:
+    def __init__(self, config: KimiK3TextConfig, num_experts: int) -> None:
         shapes = matrix_shapes(config)
+        act_fn = GatedActivation(config)
         super().__init__(
-            nn.ModuleDict({matrix: projection(columns, rows) for matrix, (rows, columns) in shapes.items()})
-            for _ in range(config.num_experts or 0)
+            FloatExpert({matrix: projection(columns, rows) for matrix, (rows, columns) in shapes.items()}, act_fn)
+            for _ in range(num_experts)
         )
 
     def projections(self, matrix: str) -> list[nn.Linear]:
@@ -64,12 +68,15 @@ class PackedExperts(OpsModule, HasAdapterSites):
     """One module for all of a layer's MXFP4 experts, since a full model has half a million of their tensors.
 
     They are neither parameters nor buffers, so no cast, move or optimizer reaches them. The state dict lists them
-    under the checkpoint's names.
+    under the checkpoint's names, and `experts[i]` is a module for calling or hooking one.
     """
 
-    def __init__(self, config: KimiK3TextConfig) -> None:
+    act_fn: GatedActivation
+
+    def __init__(self, config: KimiK3TextConfig, num_experts: int) -> None:
         super().__init__()
-        self.num_experts = config.num_experts or 0
+        self.num_experts = num_experts
+        vars(self)["act_fn"] = GatedActivation(config)  # Only a direct call to one expert uses it, so it is no child.
         self.shapes = matrix_shapes(config)
         self.banks: dict[str, MatrixBank] = {}
         self.on_disk: DiskExperts | None = None  # It reads the same bytes, which are then not touched in `banks`.
@@ -125,18 +132,43 @@ class PackedExperts(OpsModule, HasAdapterSites):
 
     def state_tensors(self, prefix: str, expert_ids: Sequence[int]) -> dict[str, Tensor]:
         """Return these experts' tensors for a state dict, bank by bank."""
-        tensors = {}
-        for matrix, bank in self.banks.items():
-            for expert in expert_ids:
-                holder = ExpertHolder(self, matrix, expert)
-                for suffix, tensor in state_tensors(holder, MXFP4, bank.shape, bank.buffers[0].device).items():
-                    tensors[f"{prefix}{expert}.{matrix}.{suffix}"] = tensor
-        return tensors
+        return {
+            f"{prefix}{expert}.{matrix}.{suffix}": tensor
+            for matrix in self.banks
+            for expert in expert_ids
+            for suffix, tensor in self.matrix_tensors(matrix, expert).items()
+        }
+
+    def matrix_tensors(self, matrix: str, expert: int) -> dict[str, Tensor]:
+        """Return one matrix's codes and scales for a state dict, under the suffixes of their names."""
+        bank = self.banks[matrix]
+        return state_tensors(ExpertHolder(self, matrix, expert), MXFP4, bank.shape, bank.buffers[0].device)
+
+    # One expert at a time
+
+    def __len__(self) -> int:
+        return self.num_experts
+
+    def __getitem__(self, index: int) -> PackedExpert:
+        expert_id = range(self.num_experts)[index]
+        view = own_modules(self).get(str(expert_id))
+        if view is None:
+            views = unhooked_views.setdefault(self, weakref.WeakValueDictionary())
+            view = views.get(expert_id)
+        if view is None:
+            view = views[expert_id] = PackedExpert(self, expert_id)
+        return cast("PackedExpert", view)
 
     def __getattr__(self, name: str) -> Any:
         if name.isdecimal() and int(name) < self.num_experts:
-            return as_attributes(self.state_tensors("", [int(name)]), name)
+            return self[int(name)]
         return super().__getattr__(name)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for child in self.children():
+            if isinstance(child, PackedExpert):
+                child.set_owner(self)
 
     def extra_repr(self) -> str:
         return f"{self.num_experts} x MXFP4, for LoRA on w1, w2 and w3"
@@ -169,6 +201,12 @@ class PackedExperts(OpsModule, HasAdapterSites):
                 tensors = [updated[name] for name in specs]
                 pairs = zip(tensors[::2], tensors[1::2], strict=True)
                 self.set_bank(matrix, [PackedMatrix(MXFP4, codes, scales) for codes, scales in pairs])
+
+
+# While a user holds a module for some expert, asking for that expert again gives the same one.
+unhooked_views: weakref.WeakKeyDictionary[PackedExperts, weakref.WeakValueDictionary[int, PackedExpert]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 class ExpertHolder:

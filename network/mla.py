@@ -233,7 +233,8 @@ class LatentAttention(OpsModule):
         output, weights = interface(
             self, rows, key.transpose(1, 2), value.transpose(1, 2), mask, scaling=self.scaling, is_causal=False
         )
-        if weights is not None:
+        # With a group for each head, they have their final shape, and so stay the very tensor that gets a gradient.
+        if weights is not None and num_groups != query.shape[2]:
             weights = ungroup_rows(weights, tokens).transpose(1, 2)
         return ungroup_rows(output.transpose(1, 2), tokens), weights
 
@@ -277,6 +278,8 @@ class LatentAttention(OpsModule):
         absorption = self.absorption()
 
         def should_absorb(span: QuerySpan) -> bool:
+            if not self.uses_own_ops and self.needs_gradients(query, span):  # The attention weights may be asked for.
+                return False
             return self.is_gathering_cheaper(query, span) or self.is_absorbing_cheaper(span)
 
         results = []

@@ -1,7 +1,7 @@
 """The latent mixture of experts (MoE)."""
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -12,14 +12,12 @@ from ..internals.torch import is_hooked, own_modules
 from ..weights.banks import StackedBank
 from ..weights.waves import RoutedTokens, Wave
 from .expert_lora import AdapterSite, ExpertAdapter, HasAdapterSites, active_adapters, check_adapter_layout
+from .expert_modules import DOWN, GATE, UP
 from .experts import FloatExperts, PackedExperts, matrix_shapes
 from .layers import MLP, GatedActivation, RMSNorm, is_plain
 from .linear import OpsModule, project, projection
-from .router import Router, TokenDispatcher
-
-GATE, UP, DOWN = "w1", "w3", "w2"  # These are the checkpoint's names for an expert's three matrices.
-
-Adapters = Mapping[str, Sequence[ExpertAdapter]]  # The active LoRA adapters on each of those matrices.
+from .router import Router, Routing, TokenDispatcher
+from .watched_experts import Adapters, Sites, WatchedWave, has_hooked_expert, hooked_sites
 
 
 class LatentMoE(OpsModule, HasAdapterSites):
@@ -30,17 +28,18 @@ class LatentMoE(OpsModule, HasAdapterSites):
 
     dispatcher = TokenDispatcher()
 
-    def __init__(self, config: KimiK3TextConfig) -> None:
+    def __init__(self, config: KimiK3TextConfig, num_experts: int) -> None:
         super().__init__()
         hidden_size = config.hidden_size
         latent_size = config.routed_expert_hidden_size
         shared_size = config.moe_intermediate_size * (config.num_shared_experts or 0)
-        self.num_experts = config.num_experts or 0
+        self.num_experts = num_experts
 
-        self.gate = Router(config)
+        self.gate = Router(config, num_experts)
         # A model that waits for a packed checkpoint does not build a module for each of its experts' matrices.
         awaits_packed = config.packed_format is not None and self.gate.weight.is_meta
-        self.experts: FloatExperts | PackedExperts = PackedExperts(config) if awaits_packed else FloatExperts(config)
+        experts_class = PackedExperts if awaits_packed else FloatExperts
+        self.experts: FloatExperts | PackedExperts = experts_class(config, num_experts)
         # These have no weights. PEFT targets them for a LoRA adapter that all the experts share.
         for matrix, shape in matrix_shapes(config).items():
             self.add_module(f"layer_{matrix}", AdapterSite.for_matrices(shape, count=1))
@@ -52,27 +51,38 @@ class LatentMoE(OpsModule, HasAdapterSites):
         self.shared_experts = MLP(config, shared_size) if shared_size else None
         self.routed_expert_up_proj = projection(latent_size, hidden_size) if latent_size else None
 
-    def forward(self, hidden_states: Tensor, token_mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Map `[batch, tokens, hidden]` to the same shape, and the router's logits `[batch * tokens, experts]`.
+    def forward(self, hidden_states: Tensor, token_mask: Tensor | None = None) -> tuple[Tensor, Routing]:
+        """Map `[batch, tokens, hidden]` to the same shape, and the routing of the `batch * tokens` tokens.
 
-        Padding, where `token_mask` is false, visits no routed expert.
+        Padding, where `token_mask` is false, visits no routed expert. The projections see the batch's own shape, since
+        PEFT may give each row another adapter.
         """
-        x = hidden_states.flatten(0, -2)
-        router_logits, weights, chosen = self.gate(x)
-        latents = x if self.routed_expert_down_proj is None else project(self.routed_expert_down_proj, x)
-        routed, combine = self.dispatcher.dispatch(self.ops, latents, weights, chosen, token_mask, self.num_experts)
+        routing = self.gate(hidden_states.flatten(0, -2))
+        _, weights, chosen = routing
+        latents = hidden_states
+        if self.routed_expert_down_proj is not None:
+            latents = project(self.routed_expert_down_proj, hidden_states)
+        routed, combine = self.dispatcher.dispatch(
+            self.ops, latents.flatten(0, -2), weights, chosen, token_mask, self.num_experts
+        )
 
         adapters = {matrix: self.adapters(matrix) for matrix in (GATE, UP, DOWN)}
-        with self.experts.source.fetch(routed, may_use_cpu=not any(adapters.values())) as delivery:
+        watchers = self.find_watchers()
+        with self.experts.source.fetch(routed, may_use_cpu=watchers is None and not any(adapters.values())) as delivery:
             # Experts on disk are being read while the shared ones run.
-            shared = None if self.shared_experts is None else self.shared_experts(x)
-            output = delivery.run(functools.partial(self.sum_experts, adapters))
-        output = self.normalize(combine(output), hidden_states.dtype)
+            shared = None if self.shared_experts is None else self.shared_experts(hidden_states)
+            output = delivery.run(functools.partial(self.sum_experts, adapters, watchers))
+        output = self.normalize(combine(output).view(latents.shape), hidden_states.dtype)
         if self.routed_expert_up_proj is not None:
             output = project(self.routed_expert_up_proj, output)
         if shared is not None:
             output = self.ops.add(output, shared)
-        return output.view_as(hidden_states), router_logits
+        return output, Routing(*routing)
+
+    def find_watchers(self) -> Sites | None:
+        """Return the hooked sites if these or any expert have a hook, and otherwise None."""
+        sites = {matrix: hooked_sites(self.adapter_sites(matrix)) for matrix in (GATE, UP, DOWN)}
+        return sites if any(sites.values()) or has_hooked_expert(self.experts) else None
 
     def normalize(self, total: Tensor, dtype: torch.dtype) -> Tensor:
         """Take the experts' float32 sum through the norm, if there is one, and to the model's dtype."""
@@ -83,13 +93,17 @@ class LatentMoE(OpsModule, HasAdapterSites):
             return self.ops.rms_norm_as(total, norm.weight, norm.eps, dtype)
         return self.ops.cast(norm(total), dtype)
 
-    def sum_experts(self, adapters: Adapters, routed: RoutedTokens, waves: Iterable[Wave]) -> Tensor:
+    def sum_experts(
+        self, adapters: Adapters, watchers: Sites | None, routed: RoutedTokens, waves: Iterable[Wave]
+    ) -> Tensor:
         """Return `Σ weight · w2(act(w1(x), w3(x)))` over the choices in the waves, as float32 `[tokens, latent]`."""
         total = None
         for wave in waves:
-            activated = self.activate(adapters, routed, wave)
+            if watchers is not None and len(wave.ids):
+                outputs = WatchedWave(self.experts, self.act_fn, adapters, watchers, routed, wave).run()
+            else:
+                outputs = self.multiply(DOWN, self.activate(adapters, routed, wave), None, adapters, routed, wave)
             order = routed.choices.order[wave.span]
-            outputs = self.multiply(DOWN, activated, None, adapters, routed, wave)
             if total is None:
                 total = self.ops.sum_choices(routed.inputs, outputs, routed.weights, order)
             else:

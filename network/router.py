@@ -1,6 +1,7 @@
 """The router, which chooses each token's experts, and the sorting that takes tokens to them."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,14 +13,21 @@ from ..weights.waves import Choices, RoutedTokens
 from .linear import OpsModule
 
 
+class Routing(NamedTuple):
+    """A router's float32 logits `[tokens, experts]`, and its choices' weights and ids `[tokens, top_k]`."""
+
+    router_logits: Tensor
+    expert_weights: Tensor
+    chosen_experts: Tensor
+
+
 class Router(OpsModule):
     """Scores every expert for each token. A bias steers which ones are chosen, but not how much they weigh."""
 
     e_score_correction_bias: Tensor
 
-    def __init__(self, config: KimiK3TextConfig) -> None:
+    def __init__(self, config: KimiK3TextConfig, num_experts: int) -> None:
         super().__init__()
-        num_experts = config.num_experts or 0
         self.top_k = config.num_experts_per_token
         self.num_groups = config.num_expert_group
         self.num_kept_groups = config.topk_group
@@ -29,14 +37,14 @@ class Router(OpsModule):
         self.weight = nn.Parameter(torch.empty(num_experts, config.hidden_size))
         self.register_buffer("e_score_correction_bias", torch.zeros(num_experts, dtype=torch.float32))
 
-    def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Map `[tokens, hidden]` to float32 logits `[tokens, experts]`, and weights and ids `[tokens, top_k]`."""
+    def forward(self, x: Tensor) -> Routing:
+        """Route `[tokens, hidden]`."""
         logits = self.ops.float_linear(x, self.weight)
         rule = RoutingRule(
             self.top_k, self.num_groups, self.num_kept_groups, self.use_softmax, self.renormalize, self.scale
         )
         weights, chosen = self.ops.route(logits, self.e_score_correction_bias, rule)
-        return logits, weights, chosen
+        return Routing(logits, weights, chosen)
 
 
 class TokenDispatcher:

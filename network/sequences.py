@@ -1,5 +1,6 @@
 """What the layers of one forward pass share: which positions hold tokens, where sequences start, and the cache."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -97,10 +98,12 @@ class PassContext:
     sequences: Sequences
     cache: KimiK3Cache | CacheGroup | None
     step: StaticStep | None = None  # The runtime sets this for a static step, and runs that with its `as_group`.
+    # A layer calls this with its attention weights and its routing, as keywords, if the caller wants any of them.
+    report: Callable[..., None] | None = None
 
     def to(self, device: torch.device) -> "PassContext":
         """Move to a layer's device. The cache's layers are each on their own device already."""
-        return PassContext(self.sequences.to(device), self.cache)
+        return PassContext(self.sequences.to(device), self.cache, report=self.report)
 
 
 def find_starts(

@@ -15,7 +15,7 @@ from transformers import TrainerCallback
 from ..internals import peft
 from ..internals.torch import is_in_backward_pass
 from ..network.moe import LatentMoE
-from ..network.router import Router
+from ..network.router import Router, Routing
 
 
 def cutoff_margins(router: Router, logits: Tensor) -> Tensor:
@@ -58,15 +58,15 @@ class QuantileBalancing(TrainerCallback):
                 self.hooks.enter_context(moe.register_forward_hook(self.collect_margins))
 
     def collect_margins(
-        self, moe: LatentMoE, inputs: tuple[Tensor, Tensor | None], outputs: tuple[Tensor, Tensor]
+        self, moe: LatentMoE, inputs: tuple[Tensor, Tensor | None], outputs: tuple[Tensor, Routing]
     ) -> None:
         """Keep the margins of one batch's tokens, without its padding. This is a forward hook."""
         # Gradient checkpointing repeats the call in the backward pass, which would count the tokens twice.
         if not moe.training or is_in_backward_pass():
             return
         _, token_mask = inputs
-        _, router_logits = outputs
-        token_margins = cutoff_margins(moe.gate, router_logits)
+        _, routing = outputs
+        token_margins = cutoff_margins(moe.gate, routing.router_logits)
         if token_mask is not None:
             token_margins = token_margins[token_mask.flatten()]
         self.step_margins[moe.gate].append(token_margins)

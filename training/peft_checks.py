@@ -13,6 +13,9 @@ from ..network.linear import PackedLinear
 from .merging import check_changes, float_values
 
 DEFAULT_LORA_TARGETS = ["q_proj", "v_proj", "q_b_proj", "kv_a_proj_with_mqa"]  # Queries and values, as for Llama.
+# DoRA divides each row of a weight by its norm, and a residual scorer may be all zeros. With this floor such a row
+# starts unchanged and can still learn. It is a power of two, which every dtype holds exactly.
+LEAST_DORA_NORM = 2.0**-20
 
 
 def check_target_parameters(peft_configs: Mapping[str, object]) -> None:
@@ -34,9 +37,17 @@ def check_modules_to_save(model: nn.Module) -> None:
             raise ValueError(f"modules_to_save holds {name}. {HOW_TO_ADAPT}")
 
 
-def guard_merging(model: nn.Module) -> None:
-    """If PEFT cannot merge some layer, make it refuse at the first, or half of the adapter would be gone by then."""
+def prepare_layers(model: nn.Module) -> None:
+    """Mend or guard PEFT's layers in a model. This may be done any number of times."""
     layers = list(peft.peft_layers(model).values())
+    guard_merging(layers)
+    for layer in layers:
+        for magnitude in peft.dora_magnitudes(layer):
+            peft.set_least_norm(magnitude, LEAST_DORA_NORM)
+
+
+def guard_merging(layers: list[peft.PeftLayer]) -> None:
+    """If PEFT cannot merge some layer, make it refuse at the first, or half of the adapter would be gone by then."""
     has_packed_base = any(isinstance(peft.base_layer(layer), AdapterSite | PackedLinear) for layer in layers)
     guard = RoundingGuard(layers)
     for layer in layers:

@@ -191,7 +191,7 @@ def test_muon_evens_out_singular_values(shape):
 
 def test_balancing_evens_out_a_skewed_router():
     logits = torch.randn(4000, 8, generator=torch.Generator().manual_seed(0)) + torch.linspace(-2, 2, 8)
-    router = Router(KimiK3TextConfig.from_pretrained(MODEL, num_experts=8, num_experts_per_token=2))
+    router = Router(KimiK3TextConfig.from_pretrained(MODEL, num_experts=8, num_experts_per_token=2), 8)
     for _ in range(10):
         router.e_score_correction_bias = balanced_bias(cutoff_margins(router, logits), 2)
     loads = (logits.sigmoid() + router.e_score_correction_bias).topk(2).indices.flatten().bincount()

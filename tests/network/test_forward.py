@@ -13,6 +13,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from kimi_k3 import KimiK3Config, KimiK3ForCausalLM, KimiK3ForConditionalGeneration, KimiK3TextConfig
+from kimi_k3.inference.outputs import ROUTING_OUTPUTS
 from kimi_k3.network.layers import GatedActivation
 from kimi_k3.network.router import Router
 from kimi_k3.weights import waves
@@ -174,7 +175,8 @@ def test_layers_follow_the_config():
 @pytest.mark.parametrize(("chosen", "renormalize"), [(1, True), (3, True), (3, False)])
 def test_softmax_routing_chooses_with_the_bias_and_weighs_without(chosen, renormalize):
     options = {"num_experts_per_token": chosen, "moe_renormalize": renormalize, "routed_scaling_factor": 2.0}
-    router = Router(text_config(moe_router_activation_func="softmax", **options))
+    config = text_config(moe_router_activation_func="softmax", **options)
+    router = Router(config, config.num_experts)
     router.weight.data = torch.eye(12, 128)
     router.e_score_correction_bias[0] = 1.0
     x = torch.arange(128.0)[None] / 10
@@ -239,7 +241,7 @@ def test_a_model_still_works_after_its_memory_is_shared_with_another_process(che
 def test_flags_on_the_whole_models_config(checkpoint):
     model = load(checkpoint(), output_hidden_states=True, output_router_logits=True)
     model.config.use_cache = False
-    assert set(model(random_ids(1, 3))) == {"logits", "hidden_states", "router_logits"}
+    assert set(model(random_ids(1, 3))) == {"logits", "hidden_states", *ROUTING_OUTPUTS}
 
 
 def test_a_float64_model_runs(checkpoint):

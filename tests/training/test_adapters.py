@@ -31,7 +31,7 @@ def decoded(checkpoint, tmp_path_factory):
     """`tiny` with its experts as floats."""
     model, folder = load(checkpoint()), tmp_path_factory.mktemp("decoded")
     for layer in model.base_model.layers[1:]:
-        packed, floats = layer.block_sparse_moe.experts, FloatExperts(model.config.text_config)
+        packed, floats = layer.block_sparse_moe.experts, FloatExperts(model.config.text_config, 12)
         floats.load_state_dict({f"{i}.{x}.weight": packed.banks[x].matrix(i).decode() for x in EACH for i in range(12)})
         layer.block_sparse_moe.experts = floats
     model.save_pretrained(folder)
