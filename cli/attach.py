@@ -8,10 +8,10 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME
 from ..chat.vocabulary import VOCAB_FILE
 from ..checkpoint.saving import weight_files
 from ..checkpoint.staging import staged_with_code, update_code
+from ..files.hub_cache import find_blob
 from ..files.staging import is_vacant, lasting_path, recover
 from ..publisher import check_destination
 from .download import Download
-from .hashes import find_blob
 from .settings import copy_config, copy_tokenizer_and_settings
 from .source import check_small_files, find_checkpoint, find_shards, load_model, output_folder
 

@@ -1,45 +1,19 @@
 """The hashes that a download from the Hub leaves on the disk, and comparing files with them."""
 
 import hashlib
-import re
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 
 from tqdm import tqdm
 
-# The Hub gives the SHA-256 of a large file's contents, and for a small file the SHA-1 that Git names it by.
-HASH = re.compile(r"[0-9a-f]{64}|[0-9a-f]{40}")
+from ..files.hub_cache import HASH, find_blob, link_chain
+
 GIT_HASH_LENGTH = 40
 LOCAL_DIR_RECORDS = Path(".cache", "huggingface", "download")
 PIECE_BYTES = 1 << 22
 PARALLEL_FILES = 4  # One core hashes more slowly than a fast disk reads.
-
-
-def link_chain(path: Path) -> Iterator[Path]:
-    """Yield a path, and then what each link on the way to its file points at."""
-    seen = set()
-    path = path.parent.resolve() / path.name
-    while path not in seen:
-        yield path
-        seen.add(path)
-        if path.is_symlink():
-            target = path.parent / path.readlink()
-            path = target.parent.resolve() / target.name
-
-
-def find_blob(path: Path) -> Path | None:
-    """Return the file in a repository's part of the Hub's cache that a path leads to, if there is one.
-
-    That file may itself be a link, into a store that all repositories share. The names there look like SHA-256 but
-    are Xet's hashes, so `Path.resolve` would go too far.
-    """
-    for step in link_chain(path):
-        is_in_blobs = step.parent.name == "blobs" and step.parent.parent.name.startswith("models--")
-        if is_in_blobs and HASH.fullmatch(step.name):
-            return step
-    return None
 
 
 def blob_hash(path: Path) -> str | None:
