@@ -5,24 +5,11 @@ from checkpoints import require_agreement
 from gpu_setup import DEVICE, Setup, print_result
 from torch import Tensor
 from transformers import PreTrainedModel
-from workload import random_ids, time_call
+from workload import random_cache, random_ids, time_call
 
 from kimi_k3 import KimiK3Cache
 
 WARM_UP_STEPS = 3  # These capture the graph.
-
-
-def random_cache(model: PreTrainedModel, context: int, room: int) -> KimiK3Cache:
-    """Return a cache of `context` tokens, which takes `room` more without moving. Each call gives the same one."""
-    cache = KimiK3Cache(model.config)
-    model(random_ids(model, 1, 1, seed=0).to(DEVICE), past_key_values=cache)
-    torch.manual_seed(0)
-    for layer in cache.mla_layers().values():
-        (buffer,) = layer.tensors()
-        layer.set_buffer(buffer.new_empty(1, 1, context + room, buffer.shape[-1]).normal_(), context)
-    for state in cache.kda_layers().values():
-        state.length = context
-    return cache
 
 
 def decode(model: PreTrainedModel, cache: KimiK3Cache, input_ids: Tensor) -> Tensor:
