@@ -4,6 +4,7 @@ transformers saves this file by itself, so it must have no relative imports.
 """
 
 import contextlib
+import dataclasses
 import json
 import math
 import os
@@ -33,6 +34,9 @@ MERGE_SIZE = 2  # A square of image patches with this side becomes one token.
 
 RELEASED_VOCAB_SIZE = 163840
 RELEASED_TOKEN_IDS = {"bos_token_id": 163584, "eos_token_id": 163586, "pad_token_id": 163839}
+# A vocabulary like the released one ends with this many control tokens, of which [BOS] is the first and [PAD] the last.
+NUM_CONTROL_TOKENS = 256
+CONTROL_OFFSETS = {"[EOS]": 1, "<|end_of_msg|>": 2, "<|media_pad|>": 21}
 # The 0.40B checkpoints carry these ids, which are '"', "#" and "!" in the released vocabulary.
 WRONG_TOKEN_IDS = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
 
@@ -75,6 +79,7 @@ DSA_VARIANTS = {"index_k_norm_type": "layernorm", "index_rope_dim": 0, "index_to
 DSA_IGNORED = ("index_skip_topk_offset", "indexer_use_fp8")
 
 SHARED_KEYS = ("dtype", "quantization_config")  # These may stand at the top level or in `text_config`.
+LABEL_KEYS = ("id2label", "label2id", "problem_type")  # A classifier's model reads these from its outermost config.
 HUB_OPTIONS = ("cache_dir", "local_files_only", "token", "revision", "subfolder")
 DTYPE_NAMES = ("bfloat16", "float32", "float16", "float64", "half", "float", "double")
 
@@ -224,12 +229,9 @@ class KimiK3TextConfig(PreTrainedConfig):
             outer_config = config_dict
             nest_dsa_config(outer_config)
             config_dict = dict(outer_config.pop("text_config"))
-            for key in SHARED_KEYS:
-                value = outer_config.pop(key, None)
-                if value is not None:
-                    config_dict[key] = value
+            _move_keys((*SHARED_KEYS, *LABEL_KEYS), outer_config, config_dict)
             config_dict["outer_config"] = outer_config
-        if config_dict.get("model_type") == NESTED_TEXT_TYPE:
+        if _is_text_only(config_dict):
             config_dict["model_type"] = cls.model_type
         _check_model_type(config_dict, cls.model_type)
         return config_dict, unused_kwargs
@@ -242,6 +244,28 @@ class KimiK3TextConfig(PreTrainedConfig):
         """Each layer's kind of attention, `KDA` or `MLA`."""
         kda_layers = set(self.linear_attn_config["kda_layers"])
         return [KDA if number in kda_layers else MLA for number in range(1, self.num_hidden_layers + 1)]
+
+    @property
+    def image_token_id(self) -> int:
+        """The id of `<|media_pad|>`. TRL keeps a model from writing it, even one that takes no images."""
+        stated = getattr(self, "outer_config", {}).get("media_placeholder_token_id")
+        token_id = self.control_token_id("<|media_pad|>") if stated is None else stated
+        if token_id is None:
+            raise AttributeError("This config has no image_token_id, as its vocabulary is not laid out like Kimi-K3's")
+        return token_id
+
+    @image_token_id.setter
+    def image_token_id(self, token_id: int) -> None:
+        self.outer_config = getattr(self, "outer_config", {}) | {"media_placeholder_token_id": token_id}
+
+    def control_token_id(self, name: str) -> int | None:
+        """Find a token of `CONTROL_OFFSETS` without a tokenizer. Return None for a vocabulary of another layout."""
+        if not isinstance(self.bos_token_id, int):
+            return None
+        end = self.bos_token_id + NUM_CONTROL_TOKENS
+        # Either sign is enough, since users add tokens, and also choose other tokens to pad with.
+        has_layout = self.vocab_size == end or self.pad_token_id == end - 1
+        return self.bos_token_id + CONTROL_OFFSETS[name] if has_layout else None
 
     def is_moe_layer(self, layer_idx: int) -> bool:
         """Tell whether a layer, counted from 0, has experts in place of a dense MLP."""
@@ -365,7 +389,7 @@ class WholeModelType:
     """The `model_type` of `KimiK3Config`. It is K3's for the class, and K3.1's for a config that has an indexer."""
 
     def __get__(self, config: "KimiK3Config | None", owner: type) -> str:
-        return K3_TYPE if config is None or config.dsa_config is None else K31_TYPE
+        return K3_TYPE if getattr(config, "dsa_config", None) is None else K31_TYPE
 
 
 class KimiK3Config(PreTrainedConfig):
@@ -376,11 +400,15 @@ class KimiK3Config(PreTrainedConfig):
         vision_config: The keys of the vision tower and its projector. They are kept as they are, and checked when the
             tower is built.
         media_placeholder_token_id: The id of `<|media_pad|>`, whose embeddings the images' features replace.
-        dsa_config: It stands for the one in `text_config`, where it is kept and saved.
+            `image_token_id` is another name for it.
+
+    The language model's keys, such as `hidden_size` and `dsa_config`, can be read and set here too. They are kept and
+    saved in `text_config`.
     """
 
     model_type = WholeModelType()
     sub_configs = {"text_config": KimiK3TextConfig}
+    attribute_map = {"image_token_id": "media_placeholder_token_id"}
     keys_to_ignore_at_inference = KimiK3TextConfig.keys_to_ignore_at_inference
 
     text_config: Any = None  # It is always a `KimiK3TextConfig` once the config is built.
@@ -396,6 +424,8 @@ class KimiK3Config(PreTrainedConfig):
         self.text_config.check()
         kwargs.pop("model_type", None)
         self.text_config.packed_format = _pop_packed_format(kwargs) or self.text_config.packed_format
+        # Files repeat some of the language model's keys at the top level. Those are saved again, and change nothing.
+        vars(self).update({key: kwargs.pop(key) for key in TEXT_KEYS & kwargs.keys()})
         _check_dtype(self.dtype)
         super().__post_init__(**kwargs)
         fix_token_ids(self, self.text_config.vocab_size)
@@ -409,12 +439,13 @@ class KimiK3Config(PreTrainedConfig):
         _check_files(pretrained_model_name_or_path, kwargs)
         _download_code_together(pretrained_model_name_or_path, kwargs)
         config_dict, unused_kwargs = super().get_config_dict(pretrained_model_name_or_path, **kwargs)
-        if config_dict.get("model_type") in (NESTED_TEXT_TYPE, KimiK3TextConfig.model_type):
+        if _is_text_only(config_dict):
             text_config = config_dict
             config_dict = dict(text_config.pop("outer_config", {}))
             config_dict["model_type"] = cls.model_type
             config_dict["text_config"] = text_config
             config_dict["dtype"] = text_config.get("dtype")
+            _move_keys(LABEL_KEYS, text_config, config_dict)
         if config_dict.get("model_type") == K31_TYPE:
             nest_dsa_config(config_dict)
             config_dict["model_type"] = cls.model_type  # transformers would warn of a type that is not the class's.
@@ -422,19 +453,30 @@ class KimiK3Config(PreTrainedConfig):
         require("text_config" in config_dict, "text_config is missing")
         return config_dict, unused_kwargs
 
-    @property
-    def dsa_config(self) -> dict[str, Any] | None:
-        return getattr(self.text_config, "dsa_config", None)
+    def __getattr__(self, key: str) -> Any:
+        if key not in TEXT_KEYS:
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {key!r}")
+        return getattr(self.text_config, key)
 
-    @dsa_config.setter
-    def dsa_config(self, value: dict[str, Any] | None) -> None:
-        self.text_config.dsa_config = value
+    def __setattr__(self, key: str, value: Any) -> None:
+        if key in TEXT_KEYS:
+            setattr(self.text_config, key, value)
+        if key not in TEXT_KEYS or key in vars(self):
+            super().__setattr__(key, value)
 
     def to_dict(self) -> dict[str, Any]:
         return {**super().to_dict(), "model_type": self.model_type}  # transformers writes the class's type.
 
     def to_json_string(self, use_diff: bool = True) -> str:
         return _with_released_names(super().to_json_string(use_diff))
+
+
+def _field_names(config_class: Any) -> set[str]:
+    return {field.name for field in dataclasses.fields(config_class)}
+
+
+# A whole model's config passes these on to its `text_config`. The last is in the released files, and only others use it.
+TEXT_KEYS = _field_names(KimiK3TextConfig) - _field_names(KimiK3Config) | {"num_key_value_heads"}
 
 
 def require(condition: object, message: str) -> None:
@@ -460,15 +502,37 @@ def _default_linear_attn_config(num_hidden_layers: int) -> dict[str, Any]:
     return {**RELEASED_KDA_SIZES, "kda_layers": kda_layers, "full_attn_layers": mla_layers}
 
 
+def is_flat(config_dict: dict[str, Any]) -> bool:
+    """Tell whether a config.json has the language model's keys at its top level, whatever its `model_type` says."""
+    return "text_config" not in config_dict and "num_hidden_layers" in config_dict
+
+
+def _is_text_only(config_dict: dict[str, Any]) -> bool:
+    """Tell whether these are the keys of our language model alone. Some writers give them a whole model's type."""
+    model_type = config_dict.get("model_type")
+    if model_type in WHOLE_TYPES and is_flat(config_dict):
+        _check_has_indexer(model_type, config_dict.get("dsa_config"))
+        return True
+    return model_type in (NESTED_TEXT_TYPE, KimiK3TextConfig.model_type)
+
+
+def _move_keys(keys: tuple[str, ...], source: dict[str, Any], target: dict[str, Any]) -> None:
+    for key in keys:
+        value = source.pop(key, None)
+        if value is not None:
+            target[key] = value
+
+
+def _check_has_indexer(model_type: object, dsa_config: object) -> None:
+    require(dsa_config is not None or model_type != K31_TYPE, f"model_type is {K31_TYPE!r}, and dsa_config is missing")
+
+
 def _choose_dsa_config(outer_config: dict[str, Any], nested: Any) -> Any:
     """Return a whole model's `dsa_config`, given the one in its `text_config`. One at the top level is removed."""
     outer = outer_config.pop("dsa_config", None)
     require(None in (outer, nested) or outer == nested, "dsa_config differs between the top level and text_config")
     dsa_config = nested if outer is None else outer
-    require(
-        dsa_config is not None or outer_config.get("model_type") != K31_TYPE,
-        f"model_type is {K31_TYPE!r}, and dsa_config is missing",
-    )
+    _check_has_indexer(outer_config.get("model_type"), dsa_config)
     return dsa_config
 
 

@@ -11,9 +11,10 @@ from transformers.utils import can_return_tuple
 from .cache.model_cache import CacheUpdate
 from .configuration_kimi_k3 import KimiK3Config, KimiK3TextConfig
 from .inference.chunks import CallInputs, ChunkedCall, may_need_gradients, needs_chunks
+from .inference.classification import SequenceClassifier, TokenClassifier
 from .inference.generation import KimiK3GenerationMixin
-from .inference.head import compute_logits, compute_loss, count_logits_bytes
-from .inference.outputs import OPTIONAL_OUTPUTS, KimiK3CausalLMOutput, KimiK3ModelOutput, OutputCollector
+from .inference.head import compute_logits, compute_loss, count_logits_bytes, input_device
+from .inference.outputs import KimiK3CausalLMOutput, KimiK3ModelOutput, OutputCollector, outer_options
 from .inference.passes import is_last_layer_watched, prepare_pass
 from .inference.prompt_images import PromptImages, VisionModules, encode_images, read_grids
 from .inference.runtime import Runtime, in_one_read_scope
@@ -219,13 +220,8 @@ class KimiK3ForCausalLM(KimiK3GenerationMixin, KimiK3PreTrainedModel):
 
         `logits_to_keep` is a number of last positions, or a tensor of positions. 0 keeps them all.
         """
-        kwargs["output_router_logits"] = output_router_logits
-        if self.config is not self.base_model.config:  # What is set on a whole model's outer config counts too.
-            for flag in (f"output_{name}" for name in OPTIONAL_OUTPUTS):
-                if kwargs.get(flag) is None and getattr(self.config, flag, False):
-                    kwargs[flag] = True
-            if use_cache is None and getattr(self.config, "use_cache", None) is False:
-                use_cache = False
+        kwargs = outer_options(self, use_cache=use_cache, output_router_logits=output_router_logits, **kwargs)
+        kwargs["return_dict"] = True
         ids_or_embeds = inputs_embeds if input_ids is None else input_ids
         with CacheUpdate(past_key_values if cache is None else cache):
             outputs = self.base_model(
@@ -234,21 +230,17 @@ class KimiK3ForCausalLM(KimiK3GenerationMixin, KimiK3PreTrainedModel):
                 position_ids=position_ids,
                 past_key_values=past_key_values,
                 inputs_embeds=inputs_embeds,
-                use_cache=use_cache,
                 cache=cache,
                 positions_needed=logits_to_keep if isinstance(logits_to_keep, int) else 0,
                 pixel_values=pixel_values,
                 grid_thws=grid_thws,
                 # With labels, logits of any size worth counting are computed only if something uses them.
                 logits_bytes=count_logits_bytes(self, ids_or_embeds, logits_to_keep) if labels is None else 0,
-                return_dict=True,
                 **kwargs,
             )
             kept_positions = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
             hidden_states = outputs.last_hidden_state[:, kept_positions]
-            # The head may be on the last of several devices, and Trainer expects the results where the input was.
-            assert ids_or_embeds is not None
-            device = ids_or_embeds.device
+            device = input_device(input_ids, inputs_embeds)
             loss = None
             if labels is None:
                 logits = compute_logits(self, hidden_states).to(device)
@@ -263,31 +255,65 @@ class KimiK3ForCausalLM(KimiK3GenerationMixin, KimiK3PreTrainedModel):
         return KimiK3CausalLMOutput(loss=loss, logits=logits, **other_outputs)
 
 
-class KimiK3ForConditionalGeneration(KimiK3GenerationMixin, KimiK3PreTrainedModel):
-    """The released checkpoint's class. `vision_tower` and `mm_projector` are None for one without vision tensors."""
+class KimiK3HeadlessLM(KimiK3PreTrainedModel):
+    """`KimiK3ForCausalLM` without `lm_head`. Unlike in `KimiK3Model`, the other weights keep their names."""
+
+    config_class = KimiK3TextConfig
+
+    def __init__(self, config: KimiK3TextConfig, backend: str = "auto") -> None:
+        config = config.get_text_config()
+        super().__init__(config, backend)
+        self.model = KimiK3Model(config, backend)
+        self.post_init()
+
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        past_key_values: Cache | None = None,
+        inputs_embeds: Tensor | None = None,
+        pixel_values: Tensor | None = None,
+        grid_thws: Tensor | None = None,
+        **kwargs: Any,
+    ) -> KimiK3ModelOutput:
+        """Return `last_hidden_state [batch, tokens, hidden]`, as `KimiK3Model` does."""
+        return self.base_model(
+            input_ids=input_ids,
+            attention_mask=attention_mask,
+            position_ids=position_ids,
+            past_key_values=past_key_values,
+            inputs_embeds=inputs_embeds,
+            pixel_values=pixel_values,
+            grid_thws=grid_thws,
+            **outer_options(self, **kwargs),
+        )
+
+
+class KimiK3WholeModel(KimiK3PreTrainedModel):
+    """The released layout. `vision_tower` and `mm_projector` are None for a checkpoint without vision tensors."""
 
     config_class = KimiK3Config
     base_model_prefix = "language_model"
     input_modalities = ("image", "text")
+    language_model_class: type[KimiK3ForCausalLM | KimiK3HeadlessLM]
 
     def __init__(self, config: KimiK3Config, backend: str = "auto") -> None:
         super().__init__(config, backend)
-        self.language_model = KimiK3ForCausalLM(config.text_config, backend)
+        self.language_model = self.language_model_class(config.text_config, backend)
         self.base_model.vision_modules.config = config
         sizes = None if config.vision_config is None else VisionSizes.from_config(config.vision_config)
         self.vision_tower = None if sizes is None else VisionTower(sizes)
         self.mm_projector = None if sizes is None else Projector(sizes, config.text_config.hidden_size)
         self.post_init()
 
-    forward = KimiK3ForCausalLM.forward
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        # TRL replaces `forward`, so a check in there would miss its calls.
-        refuse_counted_placeholders(kwargs, self.config.media_placeholder_token_id)
-        return super().__call__(*args, **kwargs)
-
     def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, value)
+        if name == "model":
+            value.vision_modules = self.base_model.vision_modules
+        if name in ("model", "lm_head"):  # A module that was also set here would be saved under two names.
+            setattr(self.language_model, name, value)
+        else:
+            super().__setattr__(name, value)
         if name in ("vision_tower", "mm_projector"):  # The loader or PEFT may replace one of these later.
             setattr(self.base_model.vision_modules, name, value)
 
@@ -300,8 +326,60 @@ class KimiK3ForConditionalGeneration(KimiK3GenerationMixin, KimiK3PreTrainedMode
     def base_model(self) -> KimiK3Model:
         return self.language_model.model
 
-    def get_output_embeddings(self) -> nn.Module:
+    model = base_model
+
+    def get_decoder(self) -> KimiK3Model:
+        return self.base_model
+
+    def set_decoder(self, decoder: KimiK3Model) -> None:
+        self.model = decoder
+
+
+class KimiK3ForConditionalGeneration(KimiK3GenerationMixin, KimiK3WholeModel):
+    """The released checkpoint's class, which writes text about text and images."""
+
+    language_model_class = KimiK3ForCausalLM
+    forward = KimiK3ForCausalLM.forward
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # TRL replaces `forward`, so a check in there would miss its calls.
+        refuse_counted_placeholders(kwargs, self.config.media_placeholder_token_id)
+        return super().__call__(*args, **kwargs)
+
+    @property
+    def lm_head(self) -> nn.Module:
         return self.language_model.lm_head
 
-    def set_output_embeddings(self, head: nn.Linear) -> None:
-        self.language_model.lm_head = head
+
+class KimiK3MultimodalModel(KimiK3WholeModel):
+    """The hidden states of text and images. This is a whole checkpoint's `AutoModel`."""
+
+    language_model_class = KimiK3HeadlessLM
+    forward = KimiK3HeadlessLM.forward
+
+
+# An Auto class takes only a model with the checkpoint's own class of config, so each head has two classes.
+
+
+class KimiK3ForSequenceClassification(SequenceClassifier, KimiK3MultimodalModel):
+    """Labels or a reward for each sequence of text and images."""
+
+    config_class = KimiK3Config
+
+
+class KimiK3TextForSequenceClassification(SequenceClassifier, KimiK3HeadlessLM):
+    """Labels or a reward for each sequence of text."""
+
+    config_class = KimiK3TextConfig
+
+
+class KimiK3ForTokenClassification(TokenClassifier, KimiK3MultimodalModel):
+    """Labels for each token of text and images."""
+
+    config_class = KimiK3Config
+
+
+class KimiK3TextForTokenClassification(TokenClassifier, KimiK3HeadlessLM):
+    """Labels for each token of text."""
+
+    config_class = KimiK3TextConfig

@@ -1,4 +1,4 @@
-"""The base class of the three models: their back end, and their ways to be loaded, cast, adapted and saved."""
+"""The base class of the models: their back end, and their ways to be loaded, cast, adapted and saved."""
 
 import dataclasses
 import json
@@ -22,6 +22,7 @@ from .checkpoint.memory_report import MemoryReport, report_memory
 from .checkpoint.memory_request import MemoryRequest
 from .checkpoint.quirks import ALWAYS_FLOAT32, sanitize
 from .checkpoint.saving import save_adapter, save_checkpoint
+from .files.hub_cache import HubCommit
 from .internals.peft import register_default_targets
 from .internals.transformers import LoadingHooks, clear_derived_flag, has_own_adapter
 from .network.experts import FloatExperts, PackedExperts
@@ -34,6 +35,7 @@ from .publisher import PROCESSOR_FILE
 from .training.merging import merge_adapters
 from .training.parallel import DeferredSharding, gather_on_first_rank
 from .training.peft_checks import DEFAULT_LORA_TARGETS, check_modules_to_save, check_target_parameters, prepare_layers
+from .training.provenance import pin_revision, tag_with_source
 from .weights.headers import read_index
 from .weights.packed_tensor import as_attributes
 
@@ -78,7 +80,7 @@ def strip_boilerplate(config: GenerationConfig, has_own_file: bool) -> None:
 
 
 class KimiK3PreTrainedModel(LoadingHooks):
-    """What `KimiK3Model`, `KimiK3ForCausalLM` and `KimiK3ForConditionalGeneration` have in common."""
+    """What all the classes of modeling_kimi_k3.py have in common."""
 
     base_model_prefix = "model"
     supports_gradient_checkpointing = True
@@ -99,6 +101,7 @@ class KimiK3PreTrainedModel(LoadingHooks):
         self.processor_settings: dict[str, Any] | None = None
         # `sanitize` reshapes some tensors, and saving gives them these shapes back. The base model's table is used.
         self.stored_shapes: dict[str, tuple[int, ...]] = {}
+        self.hub_commit: HubCommit | None = None  # The shards are this commit's, which an adapter records.
         register_default_targets(config.model_type, DEFAULT_LORA_TARGETS)
 
     def post_init(self) -> None:
@@ -115,6 +118,10 @@ class KimiK3PreTrainedModel(LoadingHooks):
     def backend(self) -> str:
         """The back end that is in use where the model is now."""
         return self.ops.backend_name(self.device)
+
+    def get_output_embeddings(self) -> nn.Module | None:
+        """Return `lm_head`, unless this class only carries its tensors."""
+        return self.lm_head if self.can_generate() else None
 
     def memory_report(self, measure_disk: bool = True) -> MemoryReport:
         """Report what lives where, what a token reads, and how the cache of experts has done. Print it for a table."""
@@ -174,6 +181,7 @@ class KimiK3PreTrainedModel(LoadingHooks):
         if name == "peft_config":  # PEFT sets this once it has put an adapter into the model.
             self.base_model.follow_layers()  # PEFT may have repeated some.
             check_target_parameters(value)
+            pin_revision(value, self.hub_commit)
             prepare_layers(self)
         super().__setattr__(name, value)
 
@@ -246,6 +254,7 @@ class KimiK3PreTrainedModel(LoadingHooks):
             raise ValueError(
                 "Kimi-K3 loads from safetensors files. Save a state dict's model with save_pretrained first"
             )
+        self.hub_commit = tag_with_source(self, paths)
         request = CURRENT_REQUEST.get()
         weights = open_checkpoint(self, paths, dtype, request, device_map)
         CURRENT_REQUEST.set(dataclasses.replace(request, devices=weights.devices))

@@ -208,14 +208,18 @@ def auto_map(is_whole: bool) -> dict[str, str]:
             "AutoConfig": "configuration_kimi_k3.KimiK3TextConfig",
             "AutoModel": "modeling_kimi_k3.KimiK3Model",
             "AutoModelForCausalLM": "modeling_kimi_k3.KimiK3ForCausalLM",
+            "AutoModelForSequenceClassification": "modeling_kimi_k3.KimiK3TextForSequenceClassification",
+            "AutoModelForTokenClassification": "modeling_kimi_k3.KimiK3TextForTokenClassification",
         }
     whole_model = "modeling_kimi_k3.KimiK3ForConditionalGeneration"
     return {
         "AutoConfig": "configuration_kimi_k3.KimiK3Config",
-        "AutoModel": whole_model,
+        "AutoModel": "modeling_kimi_k3.KimiK3MultimodalModel",
         "AutoModelForCausalLM": whole_model,
         **PROCESSOR_MAP,
         "AutoModelForImageTextToText": whole_model,
+        "AutoModelForSequenceClassification": "modeling_kimi_k3.KimiK3ForSequenceClassification",
+        "AutoModelForTokenClassification": "modeling_kimi_k3.KimiK3ForTokenClassification",
     }
 
 

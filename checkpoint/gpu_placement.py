@@ -15,7 +15,7 @@ from ..network.experts import PackedExperts
 from ..network.linear import PackedLinear
 from ..offload.gpu_memory import UNLIMITED, free_gpu_memory, min_activation_bytes
 from ..offload.gpu_policy import assign_gpus
-from .matching import TensorAssignment
+from .matching import TensorAssignment, is_classifier
 from .memory_request import HOST_PLACES, DeviceMap, MemoryRequest, Place, innermost_entry, module_prefix, parse_place
 
 CPU = torch.device("cpu")
@@ -52,7 +52,9 @@ def module_groups(model: PreTrainedModel) -> list[list[str]]:
     layer_groups = [[layer] for layer in base_model.layers]
     output_group = [base_model.output_attn_res_norm, base_model.output_attn_res_proj, base_model.norm]
     vision_group = list(base_model.vision_modules.modules().values())
-    if model.all_tied_weights_keys:
+    if is_classifier(model):
+        output_group.append(model.score)
+    elif model.all_tied_weights_keys:
         input_group.append(model.get_output_embeddings())
     else:
         output_group.append(model.get_output_embeddings())
@@ -166,6 +168,8 @@ def finish_placement(model: PreTrainedModel, devices: Mapping[str, torch.device]
             move_unsaved_buffers(module, device)
             if isinstance(module, PackedLinear):
                 module.follow_anchor()
+    if "score" in devices:  # transformers has drawn a new head on the first device.
+        model.score.to(devices["score"])
     if len(set(devices.values())) > 1:
         # The CPU stays a `torch.device`. On finding the string "cpu", PEFT would have accelerate place the model again.
         model.hf_device_map = {

@@ -38,8 +38,8 @@ from .matching import VISION_PREFIXES, StoredTensors, TensorAssignment
 from .memory_request import MemoryRequest
 
 MOVABLE_CLASSES = (nn.Linear, PackedLinear, nn.Embedding)  # A quantizer's subclasses of these cannot stay on disk.
-# These projections are small, and other modules read their weights without calling them.
-ALWAYS_IN_MEMORY = ("kv_b_proj", "_res_proj")
+# These projections are small. Other modules read the first two without calling them, and the last may not be stored.
+ALWAYS_IN_MEMORY = ("kv_b_proj", "_res_proj", "score")
 FILE_SPACING = 1 << 48  # This is more bytes than any file has.
 
 

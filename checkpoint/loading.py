@@ -29,7 +29,7 @@ from ..weights.headers import DTYPES, read_headers
 from ..weights.mappings import MIN_PRIVATE_MAP_BYTES, Mappings, ReadOnlyFiles
 from .gpu_placement import choose_devices, keep_named_experts_on_host
 from .host_placement import plan_host_memory, stored_matrix
-from .matching import StoredTensors, TensorAssignment, match_tensors
+from .matching import HEAD_PREFIX, StoredTensors, TensorAssignment, match_tensors
 from .memory_request import DeviceMap, MemoryRequest
 from .quirks import sanitize
 
@@ -62,7 +62,10 @@ class OpenedWeights:
                 weight = nn.Parameter(DiskTensor(matrix))
                 skip_initialization(weight)
                 module.weight = weight
-        model.carried_tensors = self.carried
+        language_model = getattr(model, "language_model", model)
+        for name, tensor in self.carried.items():
+            owner = language_model if name.startswith(HEAD_PREFIX) else model  # This gives it its released name.
+            owner.carried_tensors[name] = tensor
 
 
 class ShardFiles:

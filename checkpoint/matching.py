@@ -25,6 +25,8 @@ Requirement = tuple[torch.dtype | None, tuple[int, ...] | None]
 
 VISION_PREFIXES = ("vision_tower.", "mm_projector.")
 HEAD_PREFIX = "lm_head."
+SCORE_PREFIX = "score."  # This is the head of a classifier.
+SCORE_WEIGHT = f"{SCORE_PREFIX}weight"
 INDEXER_MARK = ".indexer.wk.weight"  # Every indexer has this tensor.
 # A tensor whose name ends like this gives away a format that is not implemented.
 UNSUPPORTED_FORMATS = {
@@ -112,7 +114,7 @@ def match_tensors(model: PreTrainedModel, stored: StoredTensors, dtype: torch.dt
     """Reshape a model on the meta device after a checkpoint, and assign every stored tensor to a part of it.
 
     The model gets packed modules where the checkpoint has packed matrices, and loses its vision tower if the
-    checkpoint has none. Any other difference between the two raises a `CheckpointError`.
+    checkpoint has none. A classifier's head may be missing. Any other difference raises a `CheckpointError`.
     """
     inventory = Inventory(stored)
     if hasattr(model, "vision_tower") and not inventory.has_prefix(VISION_PREFIXES):
@@ -120,7 +122,13 @@ def match_tensors(model: PreTrainedModel, stored: StoredTensors, dtype: torch.dt
         model.mm_projector = None
     follow_packing(model, inventory, dtype)
 
-    state_dict = inventory.claim(state_dict_requirements(model))
+    requirements = state_dict_requirements(model)
+    if is_classifier(model):
+        # transformers draws a head that is missing, and judges one of another shape, with its usual messages.
+        del requirements[SCORE_WEIGHT]
+        if SCORE_WEIGHT in inventory:
+            requirements[SCORE_WEIGHT] = (None, None)
+    state_dict = inventory.claim(requirements)
     experts = {}
     projections = {}
     for name, module in model.named_modules():
@@ -150,7 +158,13 @@ def carried_prefixes(model: PreTrainedModel) -> tuple[str, ...]:
         prefixes += VISION_PREFIXES
     if not model.can_generate():
         prefixes.append(HEAD_PREFIX)
+    if not is_classifier(model):
+        prefixes.append(SCORE_PREFIX)
     return tuple(prefixes)
+
+
+def is_classifier(model: PreTrainedModel) -> bool:
+    return isinstance(getattr(model, "score", None), nn.Module)
 
 
 # Packed modules

@@ -8,7 +8,7 @@ import torch
 
 from ..offload.budget import parse_size
 from ..training.parallel import DeferredSharding
-from .matching import HEAD_PREFIX, VISION_PREFIXES
+from .matching import HEAD_PREFIX, SCORE_PREFIX, VISION_PREFIXES
 from .quirks import strip_model_prefix
 
 Value = TypeVar("Value")
@@ -62,8 +62,8 @@ class MemoryRequest:
         return kwargs
 
     def check_names(self, model_names: Collection[str]) -> None:
-        """Raise if the map names anything but these modules and tensors, the head, or the vision tower."""
-        known_prefixes = {module_prefix(name) for name in model_names} | {HEAD_PREFIX, *VISION_PREFIXES}
+        """Raise if the map names anything but these modules and tensors, a head, or the vision tower."""
+        known_prefixes = {module_prefix(name) for name in model_names} | {HEAD_PREFIX, SCORE_PREFIX, *VISION_PREFIXES}
         for name in self.places:
             if module_prefix(name) not in known_prefixes:
                 hint = ". A layer's MXFP4 experts are placed together" if ".experts." in name else ""
@@ -110,7 +110,7 @@ def parse_place(place: Place) -> str:
 
 
 def module_prefix(name: str) -> str:
-    """Return what the names within a module start with, spelled the same for all three model classes."""
+    """Return what the names within a module start with, spelled the same for all model classes."""
     return strip_model_prefix(f"{name}.") if name else ""
 
 

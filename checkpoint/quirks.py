@@ -10,12 +10,12 @@ from ..configuration_kimi_k3 import KimiK3TextConfig
 
 # Even a bf16 checkpoint has these in float32, and they stay so when the model is cast.
 ALWAYS_FLOAT32 = ("_conv1d.weight", ".A_log", ".dt_bias", ".o_norm.weight", ".e_score_correction_bias")
-# The three model classes hold the same tensors under different prefixes, and each loads the others' checkpoints.
+# The model classes hold the same tensors under different prefixes, and each loads the others' checkpoints.
 MODEL_PREFIXES = ("language_model.", "model.")
 
 
 def strip_model_prefix(name: str) -> str:
-    """Return the part of a tensor's or a module's name that is the same in all three model classes."""
+    """Return the part of a tensor's or a module's name that is the same in all model classes."""
     outer, inner = MODEL_PREFIXES
     return name.removeprefix(outer).removeprefix(inner)
 

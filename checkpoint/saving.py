@@ -34,7 +34,7 @@ from ..training.parallel import gather_on_first_rank, is_sharded
 from ..weights.headers import DTYPE_NAMES, CheckpointError, StoredTensor, read_index
 from ..weights.packed_tensor import PackedTensor
 from ..weights.virtual_tensor import in_memory
-from .matching import VISION_PREFIXES, list_names, match_tensors, update_packed_format
+from .matching import SCORE_PREFIX, VISION_PREFIXES, is_classifier, list_names, match_tensors, update_packed_format
 from .quirks import restore_stored_shapes, strip_model_prefix
 from .staging import staged_with_code
 
@@ -157,8 +157,10 @@ def check_loadable(model: PreTrainedModel, tensors: Mapping[str, Tensor]) -> Non
         raise ValueError("This model holds PEFT adapters. Save the PeftModel around it, or merge them first")
 
     # The loader accepts a checkpoint without these, so it would not notice that they have been lost.
-    vision_names = [name for name, _ in model.named_parameters() if name.startswith(VISION_PREFIXES)]
-    missing = [name for name in (*model.carried_tensors, *vision_names) if name not in tensors]
+    optional = [name for name, _ in model.named_parameters() if name.startswith((*VISION_PREFIXES, SCORE_PREFIX))]
+    for path, module in model.named_modules():
+        optional += [f"{path}.{name}".lstrip(".") for name in vars(module).get("carried_tensors", ())]
+    missing = [name for name in optional if name not in tensors]
     if missing:
         raise ValueError(f"Nothing was saved, because the state dict lacks {list_names(missing)}")
 
@@ -181,7 +183,9 @@ def write_configs(model: PreTrainedModel, folder: Path) -> None:
     config.dtype = model.dtype
     config.get_text_config().dtype = model.dtype
     class_name = type(model).__name__.removeprefix("FSDP")  # FSDP gives the model a subclass of its own.
-    config.architectures = [K31_ARCHITECTURE if config.model_type == K31_TYPE else class_name]
+    config.architectures = [
+        K31_ARCHITECTURE if config.model_type == K31_TYPE and not is_classifier(model) else class_name
+    ]
     config.auto_map = auto_map(is_whole=config.model_type in WHOLE_TYPES)
     config.to_json_file(folder / "config.json")
     if model.can_generate():

@@ -1,11 +1,12 @@
 """Replacing the files of a checkpoint's folder together with its code."""
 
 import contextlib
+import json
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from ..files.staging import staged
-from ..publisher import MODELING, check_destination, is_as_published, needed_files, publish
+from ..publisher import ENTRY_POINTS, MODELING, auto_map, check_destination, is_as_published, needed_files, publish
 
 
 @contextlib.contextmanager
@@ -29,9 +30,23 @@ def staged_with_code(
 
 
 def update_code(folder: Path) -> None:
-    """Bring the folder's code up to date, and change nothing else."""
-    with staged_with_code(folder):
-        pass
+    """Bring the folder's code up to date, with the entries of config.json that name its classes."""
+    with staged_with_code(folder) as scratch:
+        update_auto_map(folder / "config.json", scratch / "config.json")
+
+
+def update_auto_map(original: Path, target: Path) -> None:
+    """Write a config again if it does not name today's classes. An entry that names a file of the user's stays."""
+    try:
+        config = json.loads(original.read_bytes())
+        old_map = dict(config["auto_map"])
+    except (FileNotFoundError, KeyError, TypeError, ValueError):  # Loading reports a config like this.
+        return
+    our_files = tuple(name.removesuffix("py") for name in ENTRY_POINTS)
+    users_entries = {key: value for key, value in old_map.items() if not str(value).startswith(our_files)}
+    new_map = old_map | auto_map(is_whole="text_config" in config) | users_entries
+    if new_map != old_map:
+        target.write_text(json.dumps(config | {"auto_map": new_map}, indent=2) + "\n")
 
 
 def unused_code(folder: Path) -> Iterator[str]:

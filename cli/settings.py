@@ -24,7 +24,8 @@ def copy_config(source: Path, out: Path, model_type: str) -> None:
     config["model_type"] = model_type
     config["auto_map"] = auto_map(is_whole=model_type in WHOLE_TYPES)
     if model_type == K31_TYPE:
-        config["architectures"] = [K31_ARCHITECTURE]
+        if not any(name.endswith("Classification") for name in config.get("architectures") or ()):
+            config["architectures"] = [K31_ARCHITECTURE]
         nest_dsa_config(config)
     write_json(out / "config.json", config)
 

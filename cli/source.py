@@ -17,7 +17,7 @@ from transformers.utils import GENERATION_CONFIG_NAME, logging
 from ..chat.settings_files import read_settings
 from ..chat.vocabulary import VOCAB_FILE
 from ..checkpoint.memory_request import AUTOMATIC_MAPS, HOST_PLACES, parse_place
-from ..configuration_kimi_k3 import MERGE_SIZE, WHOLE_TYPES
+from ..configuration_kimi_k3 import MERGE_SIZE, WHOLE_TYPES, is_flat
 from ..demo import MODEL
 from ..modeling_kimi_k3 import KimiK3ForCausalLM, KimiK3ForConditionalGeneration
 from ..ops.dispatch import choose_ops
@@ -101,8 +101,9 @@ def output_folder(name: str, source: Path) -> Path:
 
 def model_class_for(folder: Path) -> type[PreTrainedModel]:
     """Choose the class with vision for a whole checkpoint, and the one without for a text-only checkpoint."""
-    model_type = read_settings(folder / "config.json").get("model_type")
-    return KimiK3ForConditionalGeneration if model_type in WHOLE_TYPES else KimiK3ForCausalLM
+    config = read_settings(folder / "config.json")
+    is_whole = config.get("model_type") in WHOLE_TYPES and not is_flat(config)
+    return KimiK3ForConditionalGeneration if is_whole else KimiK3ForCausalLM
 
 
 def read_config(folder: Path) -> PreTrainedConfig:

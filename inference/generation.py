@@ -2,9 +2,9 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -101,6 +101,23 @@ class KimiK3GenerationMixin(GenerationHooks):
             fix_token_ids(self.generation_config, self.config.get_text_config().vocab_size)
             # A stored `use_cache: false` is left over from training, and would only make decoding quadratic.
             self.generation_config.use_cache = True
+
+    def complete_config(self, config: GenerationConfig, given: Mapping[str, Any]) -> None:
+        """Where a message's end stops a reply, let the tokenizer's [EOS] stop it too. Grammars end with that one."""
+        if "eos_token_id" in given or config.eos_token_id is None:
+            return
+        end_ids = torch.as_tensor(config.eos_token_id).flatten().tolist()
+        text_config = self.config.get_text_config()
+        eos_id = text_config.control_token_id("[EOS]")
+        if text_config.control_token_id("<|end_of_msg|>") in end_ids and eos_id not in end_ids:
+            config.eos_token_id = [*end_ids, eos_id]
+
+    def init_continuous_batching(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """Refuse `generate_batch` and all else that needs transformers' paged cache."""
+        raise NotImplementedError(
+            "transformers' continuous batching has no cache for Kimi-K3's linear attention. Run `kimi-k3 serve`, which "
+            "batches requests as they come, or pass a left-padded batch to `generate`"
+        )
 
     def prepare_cache(self, config: GenerationConfig, model_kwargs: dict[str, Any]) -> None:
         kind = config.cache_implementation

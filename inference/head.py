@@ -19,6 +19,13 @@ from .chunks import can_cut
 ADAPTER_COPIES = 3  # An adapter on the head makes about this many tensors of the logits' size beside the result.
 
 
+def input_device(input_ids: Tensor | None, inputs_embeds: Tensor | None) -> torch.device:
+    """Return where Trainer expects a call's results, though the head may be on the last of several devices."""
+    ids_or_embeds = inputs_embeds if input_ids is None else input_ids
+    assert ids_or_embeds is not None
+    return ids_or_embeds.device
+
+
 def count_logits_bytes(model: PreTrainedModel, ids_or_embeds: Tensor | None, logits_to_keep: int | Tensor) -> int:
     """Return the bytes that a call's logits will take, or 0 if the budget need not or cannot know."""
     if ids_or_embeds is None or ids_or_embeds.ndim < 2 or is_being_traced() or ids_or_embeds.shape[1] == 1:

@@ -38,6 +38,21 @@ class KimiK3CausalLMOutput(MoeCausalLMOutputWithPast):
     expert_weights: tuple[Tensor, ...] | None = None
 
 
+def outer_options(model: PreTrainedModel, **options: Any) -> dict[str, Any]:
+    """Complete a call's keywords with what is set on a whole model's outer config, which its base model cannot see."""
+    config = model.config
+    if config is model.base_model.config:
+        return options
+    for flag in (f"output_{name}" for name in OPTIONAL_OUTPUTS):
+        if options.get(flag) is None and getattr(config, flag, False):
+            options[flag] = True
+    if options.get("use_cache") is None and config.use_cache is False:
+        options["use_cache"] = False
+    if options.get("return_dict") is None and not config.return_dict:
+        options["return_dict"] = False
+    return options
+
+
 class OutputCollector:
     """Gathers, layer by layer, the outputs that the caller asked for with `output_hidden_states` and the like."""
 

@@ -96,6 +96,10 @@ class LoadingHooks(PreTrainedModel):
 class GenerationHooks(GenerationMixin):
     """Lets a model bring its own cache to `generate`, and feed the prompt itself."""
 
+    def complete_config(self, config: GenerationConfig, given: Mapping[str, Any]) -> None:
+        """Edit a call's own copy of the generation config, which has taken in the `given` keywords."""
+        raise NotImplementedError
+
     def prepare_cache(self, config: GenerationConfig, model_kwargs: dict[str, Any]) -> None:
         """Put the cache into `model_kwargs`, under `CACHE_KEY`."""
         raise NotImplementedError
@@ -109,6 +113,13 @@ class GenerationHooks(GenerationMixin):
     ) -> AbstractContextManager[None]:
         """Return the context that assisted decoding runs in."""
         raise NotImplementedError
+
+    def _prepare_generation_config(
+        self, generation_config: GenerationConfig | None, **kwargs: Any
+    ) -> tuple[GenerationConfig, dict[str, Any]]:
+        config, model_kwargs = super()._prepare_generation_config(generation_config, **kwargs)
+        self.complete_config(config, kwargs)
+        return config, model_kwargs
 
     def _prepare_cache_for_generation(
         self, generation_config: GenerationConfig, model_kwargs: dict[str, Any], *args: Any
