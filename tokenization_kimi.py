@@ -1,23 +1,29 @@
 """Kimi-K3's tokenizer: tiktoken's BPE, 256 control tokens and the chat format, behind transformers' interface."""
 
 import functools
+import itertools
 import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 import tiktoken
-from transformers import AddedToken, BatchEncoding, PreTrainedTokenizer
+from tokenizers import Tokenizer
+from transformers import AddedToken, BatchEncoding
 from transformers.utils import to_py_obj
 
+from .chat.backend import build_backend
 from .chat.chat_format import END_OF_MESSAGE, Segment, image_parts, render_prompt
 from .chat.decoded_text import TextWithIds
+from .chat.encodings import LazyEncodings, read_text_rows
 from .chat.messages import Conversations, Message, as_batch, is_batch
 from .chat.options import PADDING_OPTIONS, Tool, read_chat_options, tool_schemas
+from .chat.readable_text import ReadableText
 from .chat.reply_parser import PlainReplyParser, ReplyParser
-from .chat.splitting import SPLIT_PATTERN, compile_token_pattern, split_long_text
+from .chat.splitting import SPLIT_PATTERN, compile_token_pattern
 from .chat.templates import K3_MARKERS, STUB_TEMPLATE, TEMPLATE_FILE, JinjaFormat, adopt_templates, writes_k3_markers
-from .chat.tokenizer_files import TOKENIZER_CONFIG_FILE, find_other_templates, read_tokenizer_files
+from .chat.text_encoder import TextEncoder
+from .chat.tokenizer_files import TOKENIZER_CONFIG_FILE, find_stale_templates, read_tokenizer_files
 from .chat.vocabulary import (
     NUM_CONTROL_TOKENS,
     VOCAB_FILE,
@@ -28,6 +34,7 @@ from .chat.vocabulary import (
     write_ranks,
 )
 from .files.staging import staged_file
+from .internals.tokenizers import TokenizerWithBackend
 from .publisher import (
     TOKENIZATION,
     TOKENIZER_MAP,
@@ -45,7 +52,7 @@ _DEFAULT_SPECIAL_TOKENS = {"bos_token": "[BOS]", "eos_token": "[EOS]", "unk_toke
 _GENERATED_FLAG = -1
 
 
-class TikTokenTokenizer(PreTrainedTokenizer):
+class TikTokenTokenizer(TokenizerWithBackend):
     """Ids 0 to N-1 are the ranks in `tiktoken.model`, the next 256 are control tokens, and a user's tokens follow.
 
     As in transformers, "added tokens" are all those that are matched by their spelling and not by BPE: the control
@@ -108,15 +115,29 @@ class TikTokenTokenizer(PreTrainedTokenizer):
         """Rebuild the table of every token's bytes, and the patterns that find added tokens in a text."""
         self._token_bytes = list(self._ranks)
         spellings = []
-        user_words = []  # The user's tokens that are not special are matched even where control tokens stay text.
+        self._user_words = []  # The user's tokens that are not special are matched even where control tokens stay text.
         for token_id, token in self.added_tokens_decoder.items():
             spellings.append(token.content)
             if token_id >= len(self._ranks):
                 self._token_bytes.append(token.content.encode())
             if not token.special and token_id not in self._control_tokens:
-                user_words.append(token.content)
+                self._user_words.append(token.content)
         self._added_token_pattern = compile_token_pattern(spellings)
-        self._user_word_pattern = compile_token_pattern(user_words) if user_words else None
+        user_word_pattern = compile_token_pattern(self._user_words) if self._user_words else None
+        self._control_encoder = TextEncoder(self.model, self._added_tokens_encoder, self._added_token_pattern)
+        self._plain_encoder = TextEncoder(self.model, self._added_tokens_encoder, user_word_pattern)
+        self._backend: Tokenizer | None = None
+
+    @property
+    def backend_tokenizer(self) -> Tokenizer:
+        """The same vocabulary as a Rust tokenizer, for other libraries. It is built when it is first asked for."""
+        if self._backend is None:
+            self._backend = build_backend(self._ranks, self._added_tokens_encoder, self._find_special_ids())
+        return self._backend
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave the backend out of copies, and out of the hash by which datasets finds its cached results."""
+        return self.__dict__ | {"_backend": None}
 
     @property
     def vocab_size(self) -> int:
@@ -182,25 +203,29 @@ class TikTokenTokenizer(PreTrainedTokenizer):
         split_special_tokens = kwargs.get("split_special_tokens", self.split_special_tokens)
         return kwargs.get("allow_special_tokens", True) and not split_special_tokens
 
+    def _text_encoder(self, allows_controls: bool) -> TextEncoder:
+        return self._control_encoder if allows_controls else self._plain_encoder
+
     def _text_to_ids(self, text: str, allows_controls: bool) -> list[int]:
-        pattern = self._added_token_pattern if allows_controls else self._user_word_pattern
-        token_ids: list[int] = []
-        for piece in split_long_text(text):
-            parts = [piece] if pattern is None else pattern.split(piece)
-            for position, part in enumerate(parts):
-                if position % 2 == 0:
-                    token_ids += self.model.encode_ordinary(part)
-                else:  # `split` puts the pattern's matches at the odd positions.
-                    token_ids.append(self._added_tokens_encoder[part])
-        return token_ids
+        return self._text_encoder(allows_controls).encode(text)
 
     def _encode_plus(self, text: TextsOrIds, text_pair: TextsOrIds | None = None, **kwargs: Any) -> BatchEncoding:
+        """Encode texts as a fast tokenizer does, but work out their offsets and words only if they are asked for."""
+        texts = read_text_rows(text, text_pair, kwargs.get("is_split_into_words", False))
+        if texts is None:
+            if kwargs.get("return_offsets_mapping") and text:
+                raise ValueError("offsets need a text, a pair of texts or a batch of either, and not ids")
+            return self._encode_columns(text, text_pair, **kwargs)
+        encodings = LazyEncodings(texts, self._text_encoder(self._allows_controls(kwargs)), self, kwargs)
+        if kwargs.get("return_offsets_mapping") or kwargs.get("return_overflowing_tokens"):
+            return encodings.to_batch()
+        return encodings.attach_to(self._encode_columns(text, text_pair, **kwargs))
+
+    def _encode_columns(self, text: TextsOrIds, text_pair: TextsOrIds | None, **kwargs: Any) -> BatchEncoding:
         """Encode strings straight to ids, without the base class's detour through token strings.
 
-        Any other input goes to the base class, which calls back here for each row of a batch.
+        Any other input goes to the base class, which calls `_encode_plus` for each row of a batch.
         """
-        if kwargs.get("return_offsets_mapping"):
-            raise NotImplementedError("this tokenizer does not track character offsets")
         if not isinstance(text, str) or not isinstance(text_pair, str | None):
             return super()._encode_plus(text, text_pair, **kwargs)
         allows_controls = self._allows_controls(kwargs)
@@ -217,23 +242,29 @@ class TikTokenTokenizer(PreTrainedTokenizer):
         return self._decode(self.convert_tokens_to_ids(tokens))
 
     def _decode(self, token_ids: int | Sequence[int], skip_special_tokens: bool = False, **kwargs: Any) -> str:
-        """Join the tokens' bytes and read them as UTF-8. The options that add or remove spaces have no effect."""
+        """Join the tokens' bytes and read them as UTF-8. The options that add or remove spaces have no effect.
+
+        Skipping special tokens also turns the chat format's markup into what `ReadableText` describes.
+        """
         token_ids = [token_ids] if isinstance(token_ids, int) else list(token_ids)
-        if skip_special_tokens:
-            special_ids = self._find_special_ids()
-            token_ids = [token_id for token_id in token_ids if token_id not in special_ids]
         self._check_token_ids(token_ids)
-        tokens = [self._token_bytes[token_id] for token_id in token_ids]
-        text = b"".join(tokens).decode(errors="replace")
-        if self._quotes_added_token(text, token_ids):
-            return TextWithIds.create(text, token_ids, [len(token) for token in tokens])
+        if skip_special_tokens:
+            readable = ReadableText(token_ids, self._token_bytes, self._control_tokens, self._find_special_ids())
+            pieces = readable.pieces
+            has_lost_markup = readable.has_markup
+        else:
+            pieces = [self._token_bytes[token_id] for token_id in token_ids]
+            has_lost_markup = False
+        text = b"".join(pieces).decode(errors="replace")
+        if has_lost_markup or self._quotes_added_token(text, itertools.compress(token_ids, pieces)):
+            return TextWithIds.create(text, token_ids, [len(piece) for piece in pieces])
         return text
 
     def _find_special_ids(self) -> set[int]:
         flagged_ids = {token_id for token_id, token in self._added_tokens_decoder.items() if token.special}
         return flagged_ids.union(self.all_special_ids)
 
-    def _quotes_added_token(self, text: str, token_ids: Sequence[int]) -> bool:
+    def _quotes_added_token(self, text: str, token_ids: Iterable[int]) -> bool:
         """Tell whether decoded text spells more added tokens than its ids hold."""
         num_spelled = len(self._added_token_pattern.findall(text))
         if num_spelled == 0:
@@ -265,9 +296,7 @@ class TikTokenTokenizer(PreTrainedTokenizer):
 
     def obsolete_files(self, folder: Path) -> list[str]:
         """Name the files of an earlier tokenizer that saving this one into the folder must remove."""
-        if self.chat_template in (None, STUB_TEMPLATE):
-            return find_other_templates(folder)
-        return []
+        return find_stale_templates(folder, keeps_k3_format=self.chat_template in (None, STUB_TEMPLATE))
 
     def save_vocabulary(self, save_directory: str, filename_prefix: str | None = None) -> tuple[str]:
         path = Path(save_directory, f"{filename_prefix}-{VOCAB_FILE}" if filename_prefix else VOCAB_FILE)
@@ -305,7 +334,7 @@ class TikTokenTokenizer(PreTrainedTokenizer):
         template = self.get_chat_template(chat_template, tools or None)
         if template == STUB_TEMPLATE:
             return None
-        return JinjaFormat(template, self._added_tokens_encoder, self.special_tokens_map)
+        return JinjaFormat(template, self._added_tokens_encoder, self._user_words, self.special_tokens_map)
 
     @property
     def has_k3_replies(self) -> bool:
@@ -355,12 +384,10 @@ class TikTokenTokenizer(PreTrainedTokenizer):
         jinja_format = self._find_jinja_format(chat_template, tools)
         if jinja_format is None:
             prompts = self._render_built_in(conversations, kwargs)
-        elif return_assistant_tokens_mask:
-            raise ValueError(
-                "assistant masks need Kimi-K3's chat format, and this checkpoint has a template of its own"
-            )
         else:
-            prompts = [jinja_format.render_prompt(messages, kwargs) for messages in conversations]
+            prompts = [
+                jinja_format.render_prompt(messages, kwargs, return_assistant_tokens_mask) for messages in conversations
+            ]
         if not tokenize:
             texts = ["".join(segment.text for segment in prompt) for prompt in prompts]
             return texts if is_batched else texts[0]
@@ -398,6 +425,10 @@ class TikTokenTokenizer(PreTrainedTokenizer):
                 token_ids = text_to_ids(segment.text, segment.allows_controls)
                 if flag_generated and segment.is_generated:
                     row += [_GENERATED_FLAG] * len(token_ids)
+                elif flag_generated and segment.generated_spans:
+                    tokens = self._text_encoder(segment.allows_controls).locate(segment.text)
+                    spans = segment.generated_spans
+                    row += [_GENERATED_FLAG if token.overlaps(spans) else token.token_id for token in tokens]
                 else:
                     row += token_ids
             return row

@@ -63,6 +63,7 @@ class Segment(NamedTuple):
     allows_controls: bool = False  # Control tokens that the text spells become their ids.
     is_generated: bool = False  # The model writes this piece, so training learns from it.
     is_image: bool = False  # It stands for an image. Text that only quotes the placeholder does not.
+    generated_spans: tuple[tuple[int, int], ...] = ()  # A template may have the model write only these characters.
 
 
 class ImagePart(NamedTuple):
@@ -92,21 +93,30 @@ def render_prompt(messages: Sequence[Message], options: ChatOptions) -> list[Seg
     segments += open_turn
     if options.image_prompts is None:
         return segments
-    return _insert_image_prompts(segments, options.image_prompts)
+    return insert_image_prompts(segments, options.image_prompts)
 
 
 def image_parts(messages: Sequence[Message]) -> list[ImagePart]:
     """List the parts of a conversation that stand for images, in the order in which the prompt shows them."""
+    if not any(_own_image_parts(message) for message in messages):
+        return []  # A template of the user's own may take roles and tool results that the built-in format refuses.
     check_roles(messages)
-    found = []
-    for message_index, message in in_prompt_order(messages):
-        content = message.get("content")
-        if not isinstance(content, list | tuple):
-            continue
-        for part_index, part in enumerate(content):
-            if isinstance(part, Mapping) and part.get("type") in _IMAGE_PART_TYPES:
-                found.append(ImagePart((message_index, part_index), part))
-    return found
+    return [
+        ImagePart((message_index, part_index), part)
+        for message_index, message in in_prompt_order(messages)
+        for part_index, part in _own_image_parts(message)
+    ]
+
+
+def _own_image_parts(message: object) -> list[tuple[int, Mapping[str, Any]]]:
+    content = message.get("content") if isinstance(message, Mapping) else None
+    if not isinstance(content, list | tuple):
+        return []
+    return [
+        (part_index, part)
+        for part_index, part in enumerate(content)
+        if isinstance(part, Mapping) and part.get("type") in _IMAGE_PART_TYPES
+    ]
 
 
 # Markup
@@ -331,7 +341,7 @@ def _leave_open(turn: list[Segment], message: Message, options: ChatOptions) -> 
     return turn[:content_end]
 
 
-def _insert_image_prompts(segments: list[Segment], image_prompts: Sequence[str]) -> list[Segment]:
+def insert_image_prompts(segments: list[Segment], image_prompts: Sequence[str]) -> list[Segment]:
     """Replace each image's placeholder with the next of the prompts."""
     positions = [position for position, segment in enumerate(segments) if segment.is_image]
     if len(positions) != len(image_prompts):

@@ -5,22 +5,29 @@ from typing import SupportsIndex
 
 
 class TextWithIds(str):
-    """Decoded text in which ordinary tokens spell a control token, so that only its ids can be parsed correctly.
+    """Decoded text that has lost its markup or only spells a control token, so that only its ids parse correctly.
 
     Pipelines decode a reply, and cut the prompt off its front, before they call `parse_response`. So the ids survive
     `text[start:]`, if the cut falls between two tokens. Every other operation gives a plain string.
     """
 
     token_ids: list[int]
-    token_lengths: list[int]  # These count bytes.
+    token_lengths: list[int]  # These count the bytes that each token adds to the text.
 
     @classmethod
     def create(cls, text: str, token_ids: list[int], token_lengths: list[int]) -> "TextWithIds":
-        """Attach the ids to a text. The constructor stays that of `str`, which pickling and copying rely on."""
+        """Attach the ids to a text."""
         result = cls(text)
         result.token_ids = token_ids
         result.token_lengths = token_lengths
         return result
+
+    def __reduce__(self) -> tuple[type[str], tuple[str]]:
+        """Pickle as a plain string, so that stored replies open without this code."""
+        return str, (str(self),)
+
+    def __deepcopy__(self, memo: dict[int, object]) -> "TextWithIds":
+        return self
 
     def __getitem__(self, key: SupportsIndex | slice) -> str:
         text = super().__getitem__(key)

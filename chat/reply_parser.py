@@ -17,8 +17,9 @@ from .chat_format import CLOSE, END_OF_MESSAGE, OPEN, SEP, unescape_attribute
 
 Channel = Literal["reasoning_content", "content"]  # These are the fields of a message that stream as text.
 
-_KNOWN_TAG = re.compile(r"think|response|tools|call|argument|json|message")
-_ARGUMENT_TAGS = ("argument", "json")
+ARGUMENT_TAGS = ("argument", "json")
+KNOWN_TAGS = ("think", "response", "tools", "call", *ARGUMENT_TAGS, "message")
+_KNOWN_TAG = re.compile("|".join(KNOWN_TAGS))
 _ATTRIBUTE = re.compile(r' (\w+)="([^"]*)"')
 # Batched generation fills finished rows with padding, and some configurations stop at [EOS].
 _PADDING_TOKENS = ("[PAD]", "[EOS]")
@@ -136,9 +137,14 @@ class ReplyParser:
                 raise ValueError(f"id {token_id} is outside the vocabulary of {len(self._token_bytes)} tokens")
         return self._take_deltas()
 
-    def finish(self) -> list[Delta]:
-        """End the reply, and return the text that was held back. An incomplete character becomes U+FFFD."""
+    def finish(self, is_complete: bool = False) -> list[Delta]:
+        """End the reply, and return the text that was held back. An incomplete character becomes U+FFFD.
+
+        A call that is still open counts only if the reply `is_complete`.
+        """
         self._end_reply()
+        if is_complete:
+            self._end_call()
         return self._take_deltas()
 
     def _end_reply(self) -> None:
@@ -225,7 +231,7 @@ class ReplyParser:
             self._add_text(after_tag)  # Without the separator, the reply's text ran on from the tag.
 
     def _open_element(self, tag: str, attributes: Mapping[str, str]) -> None:
-        if tag in _ARGUMENT_TAGS:
+        if tag in ARGUMENT_TAGS:
             self._open_argument(tag, attributes)
             return
         self._argument = None
@@ -249,7 +255,7 @@ class ReplyParser:
 
     def _close_element(self, tag: str) -> None:
         self._argument = None
-        if tag in _ARGUMENT_TAGS:
+        if tag in ARGUMENT_TAGS:
             return
         self._end_call()
         if tag == "message":

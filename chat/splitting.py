@@ -1,7 +1,10 @@
 """How text is split before byte-pair encoding. No token reaches across a split, so all of this decides the ids."""
 
+import functools
 import re
 from collections.abc import Iterable, Iterator
+
+from tokenizers import Regex, pre_tokenizers
 
 _WORD_PREFIX = r"[^\r\n\p{L}\p{N}]?"  # A word takes along one space or punctuation mark before it.
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
@@ -29,6 +32,12 @@ _MAX_CHUNK_LENGTH = 400_000
 _MAX_RUN_LENGTH = 25_000
 _RUN = re.compile(r"\s+|\S+")
 _LONG_RUN = re.compile(rf"(?<!\s)\s{{{_MAX_RUN_LENGTH + 1},}}|(?<!\S)\S{{{_MAX_RUN_LENGTH + 1},}}")
+
+
+@functools.cache
+def word_splitter() -> pre_tokenizers.Split:
+    """Return a splitter that finds the matches of `SPLIT_PATTERN`, which tiktoken does not report."""
+    return pre_tokenizers.Split(Regex(SPLIT_PATTERN), behavior="isolated")
 
 
 def split_long_text(text: str) -> Iterator[str]:

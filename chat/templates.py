@@ -1,4 +1,4 @@
-"""A checkpoint's own Jinja chat template, such as Kimi-Linear's: reading it, and turning a chat into segments with it.
+"""A Jinja chat template, such as Kimi-Linear's or the user's: reading it, and turning a chat into segments with it.
 
 A template gives one string, in which a control token that a message quotes looks like a real one. So a chat that
 quotes one is rendered a second time, with a guard character inside each quotation. What is still spelled whole in that
@@ -8,13 +8,25 @@ string is the template's own.
 import functools
 import itertools
 import re
+import warnings
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from .chat_format import CLOSE, END_OF_MESSAGE, OPEN, SEP, Segment, image_parts, render_content, render_prompt
+from .chat_format import (
+    CLOSE,
+    END_OF_MESSAGE,
+    IMAGE_PLACEHOLDER,
+    OPEN,
+    SEP,
+    Segment,
+    image_parts,
+    insert_image_prompts,
+    render_content,
+    render_prompt,
+)
 from .messages import Message, read_reasoning
 from .options import ALIASES, ChatOptions
 from .settings_files import read_settings, read_text
@@ -29,6 +41,8 @@ STUB_TEMPLATE = "{% generation %}{% endgeneration %}{{ raise_exception('Use the 
 
 _MARKER = re.compile(r"<\|\w+\|>")  # Text of this shape in a template is meant to be a control token.
 _JINJA_CODE = re.compile(r"\{\{.*?\}\}|\{%.*?%\}", re.DOTALL)
+_GENERATION_TAG = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
+_READS_PART_TEXT = re.compile(r"""\.text\b|["']text["']""")  # A template that does so takes content as a list of parts.
 _FIRST_PRIVATE_CHARACTER = 0xE000
 _PROBE_QUESTION = {"role": "user", "content": "A question"}
 _PROBE_ANSWER = {"role": "assistant", "content": "An answer"}
@@ -73,7 +87,7 @@ def is_k3_format(template: str) -> bool:
         segments = render_prompt(messages, ChatOptions(add_generation_prompt=True, **options))
         aliases = {alias: options[name] for alias, name in ALIASES.items() if name in options}
         try:
-            text = _render(template, messages, {"add_generation_prompt": True, **options, **aliases})
+            text, _ = _render(template, messages, {"add_generation_prompt": True, **options, **aliases})
         except ValueError:  # The built-in format takes this chat, so a template that refuses it is another.
             return False
         if text != "".join(segment.text for segment in segments):
@@ -98,54 +112,90 @@ class JinjaFormat:
     Args:
         template: The Jinja source.
         added_tokens: The spellings that the tokenizer matches whole.
+        user_words: Those of them that are not control tokens, so that a message may use them.
         variables: What every rendering gets, such as `bos_token`.
     """
 
-    def __init__(self, template: str, added_tokens: Collection[str], variables: Mapping[str, Any]) -> None:
+    def __init__(
+        self, template: str, added_tokens: Collection[str], user_words: Collection[str], variables: Mapping[str, Any]
+    ) -> None:
         self.template = template
-        self.variables = variables
-        self.token_pattern = compile_token_pattern(added_tokens)
-        self.quotation_pattern = re.compile(f"{self.token_pattern.pattern}|{_MARKER.pattern}")
-        self.token_starts = tuple({token[:end] for token in added_tokens for end in range(1, len(token))})
-        self.names = set(re.findall(r"\w+", " ".join(_JINJA_CODE.findall(template))))
+        self.variables = {**variables, "image_token": IMAGE_PLACEHOLDER}
+        self.token_pattern = compile_token_pattern([*added_tokens, IMAGE_PLACEHOLDER])
+        controls = [token for token in (*added_tokens, IMAGE_PLACEHOLDER) if token not in user_words]
+        self.quotation_pattern = re.compile(f"{compile_token_pattern(controls).pattern}|{_MARKER.pattern}")
+        self.token_starts = tuple({token[:end] for token in controls for end in range(1, len(token))})
+        code = " ".join(_JINJA_CODE.findall(template))
+        self.names = set(re.findall(r"\w+", code))
+        self.takes_parts = _READS_PART_TEXT.search(code) is not None
 
-    def render_prompt(self, messages: Sequence[Message], keywords: Mapping[str, Any]) -> list[Segment]:
+    def render_prompt(
+        self, messages: Sequence[Message], keywords: Mapping[str, Any], marks_generated: bool = False
+    ) -> list[Segment]:
         """Return the whole prompt for one conversation. `keywords` are those of `apply_chat_template`."""
-        if image_parts(messages):
-            raise ValueError("images need Kimi-K3's chat format, and this checkpoint has a chat template of its own")
+        if marks_generated and not _GENERATION_TAG.search(self.template):
+            raise ValueError("assistant masks need {% generation %} and {% endgeneration %} in the chat template")
         chat = [self._read_message(message, index) for index, message in enumerate(messages)]
-        options = self._read_options(keywords)
-        text = _render(self.template, chat, {**self.variables, **options})
-        for index, message in enumerate(chat):
-            if message["role"] in ("system", "user") and message["content"].strip() not in text:
-                raise ValueError(f"message {index}: this checkpoint's chat template leaves out its content")
+        options = self._read_options({name: value for name, value in keywords.items() if name != "image_prompts"})
+        text, generated_spans = self._render_chat(chat, options, marks_generated)
+        self._check_content_is_used(chat, options, text)
 
         guard = next(chr(code) for code in itertools.count(_FIRST_PRIVATE_CHARACTER) if chr(code) not in text)
         guarded_chat, guarded_options = self._guard([chat, options], guard)
         guarded_text = text
         if guarded_chat != chat or guarded_options != options:
-            guarded_text = _render(self.template, guarded_chat, {**self.variables, **guarded_options})
+            guarded_text, _ = self._render_chat(guarded_chat, guarded_options)
         if guarded_text.replace(guard, "") != text:
             raise ValueError("the chat quotes a control token, which this checkpoint's chat template would act on")
-        return self._split(guarded_text, guard)
+
+        segments = _mark_generated(self._split(guarded_text, guard), generated_spans)
+        _check_images(messages, segments)
+        image_prompts = keywords.get("image_prompts")
+        return segments if image_prompts is None else insert_image_prompts(segments, image_prompts)
+
+    def _render_chat(
+        self, chat: Sequence[Message], options: Mapping[str, Any], marks_generated: bool = False
+    ) -> tuple[str, list[tuple[int, int]]]:
+        if not self.takes_parts:  # Such a template would print a list as Python does.
+            chat = [{**message, "content": _content_text(message)} for message in chat]
+        return _render(self.template, chat, {**self.variables, **options}, marks_generated)
+
+    def _check_content_is_used(self, chat: Sequence[Message], options: Mapping[str, Any], text: str) -> None:
+        for index, message in enumerate(chat):
+            if message["role"] not in ("system", "user") or _content_text(message).strip() in text:
+                continue
+            # The template may have escaped or reworded the content, in which case other content gives another prompt.
+            other_text = "Other " + _content_text(message)
+            is_string = isinstance(message["content"], str)
+            other = {**message, "content": other_text if is_string else [{"type": "text", "text": other_text}]}
+            if self._render_chat([*chat[:index], other, *chat[index + 1 :]], options)[0] == text:
+                raise ValueError(f"message {index}: this checkpoint's chat template leaves out its content")
 
     def closing_tokens(self) -> list[str]:
         """List the control tokens that the template writes after an answer."""
         try:
-            text = _render(self.template, [_PROBE_QUESTION, _PROBE_ANSWER], self.variables)
+            text, _ = self._render_chat([_PROBE_QUESTION, _PROBE_ANSWER], {})
         except ValueError:  # Plain text can still be continued, and a chat will report the fault.
             return []
         _, _, closing = text.partition(_PROBE_ANSWER["content"])
         return self.token_pattern.findall(closing)
 
     def _read_message(self, message: Message, index: int) -> dict[str, Any]:
-        """Return a message with its content as one string, since some templates would print a list as Python does."""
+        """Return a message whose content is a string, or a list of parts that hold only their type and their text."""
+        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+            raise ValueError(f"message {index} must be a dict with a role")
         for key in ("tool_calls", "tools"):
             if message.get(key) and key not in self.names:
                 raise ValueError(f"message {index}: this checkpoint's chat template takes no {key}")
         if read_reasoning(message) and self.names.isdisjoint(("reasoning_content", "reasoning")):
             raise ValueError(f"message {index}: this checkpoint's chat template takes no reasoning_content")
-        return {**message, "content": "".join(segment.text for segment in render_content(message))}
+        if not isinstance(message.get("content"), list | tuple):
+            return {**message, "content": _content_text(message)}
+        parts = [
+            {"type": "image"} if segment.is_image else {"type": "text", "text": segment.text}
+            for segment in render_content(message)
+        ]
+        return {**message, "content": parts}
 
     def _read_options(self, keywords: Mapping[str, Any]) -> dict[str, Any]:
         """Return the keywords that are set, each under the name by which the template knows it."""
@@ -179,23 +229,55 @@ class JinjaFormat:
     def _split(self, guarded_text: str, guard: str) -> list[Segment]:
         segments = []
         for position, part in enumerate(self.token_pattern.split(guarded_text)):
+            if part == IMAGE_PLACEHOLDER:
+                segments.append(Segment(part, is_image=True))
+                continue
             if position % 2 == 1:  # `split` puts the pattern's matches at the odd positions.
                 segments.append(Segment(part, allows_controls=True))
                 continue
-            unknown = _MARKER.search(part)
-            if unknown:
-                raise ValueError(
-                    f"this checkpoint's chat template writes {unknown[0]}, which is not a token of its vocabulary. "
-                    "If the model knows Kimi-K3's chat format, remove the template"
+            for unknown in _MARKER.findall(part):
+                warnings.warn(
+                    f"The chat template writes {unknown}, which is not a token of the vocabulary, and so stays text. "
+                    "If the model knows only Kimi-K3's chat format, remove the template",
+                    stacklevel=1,
                 )
             if part:
                 segments.append(Segment(part.replace(guard, "")))
         return segments
 
 
-def _render(template: str, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+def _content_text(message: Message) -> str:
+    return "".join(segment.text for segment in render_content(message))
+
+
+def _mark_generated(segments: Sequence[Segment], spans: Sequence[tuple[int, int]]) -> list[Segment]:
+    """Hand each segment its share of the spans that the model writes, which count the whole prompt's characters."""
+    marked = []
+    start = 0
+    for segment in segments:
+        stop = start + len(segment.text)
+        own_spans = tuple((left - start, right - start) for left, right in spans if max(left, start) < min(right, stop))
+        marked.append(segment._replace(generated_spans=own_spans))
+        start = stop
+    return marked
+
+
+def _check_images(messages: Sequence[Message], segments: Sequence[Segment]) -> None:
+    positions = [image.position for image in image_parts(messages)]
+    if sum(segment.is_image for segment in segments) != len(positions):
+        raise ValueError("images need a chat template that writes {{ image_token }} once for each of them")
+    if positions != sorted(positions):
+        raise ValueError("with a chat template, tool results that hold images must be in the order of their calls")
+
+
+def _render(
+    template: str, messages: Sequence[Message], variables: Mapping[str, Any], marks_generated: bool = False
+) -> tuple[str, list[tuple[int, int]]]:
+    """Return the prompt's text and, if asked, the spans that lie between `{% generation %}` tags."""
     try:
-        texts, _ = render_jinja_template([list(messages)], chat_template=template, **variables)
+        texts, spans = render_jinja_template(
+            [list(messages)], chat_template=template, return_assistant_tokens_mask=marks_generated, **variables
+        )
     except Exception as error:  # A template is a program, and can raise anything.
         raise ValueError(f"this checkpoint's chat template refuses the chat: {error}") from error
-    return texts[0]
+    return texts[0], spans[0] if marks_generated else []

@@ -57,8 +57,10 @@ def check_tokenizer_config(config: Mapping[str, Any], path: Path) -> None:
         check_template(template.get("template") if isinstance(template, dict) else template, path)
 
 
-def find_other_templates(folder: Path) -> list[str]:
-    """Name the templates of a tokenizer that was saved here earlier, which would replace K3's format at loading."""
-    paths = (folder / TEMPLATE_FILE, folder / JSON_TEMPLATE_FILE, *folder.glob(NAMED_TEMPLATES))
-    others = [path for path in paths if path.is_file() and not is_k3_format(read_template(path))]
-    return [path.relative_to(folder).as_posix() for path in others]
+def find_stale_templates(folder: Path, keeps_k3_format: bool) -> list[str]:
+    """Name the templates of a tokenizer that was saved here earlier, which loading would mix with the new one's."""
+    candidates = (folder / TEMPLATE_FILE, folder / JSON_TEMPLATE_FILE, *folder.glob(NAMED_TEMPLATES))
+    paths = [path for path in candidates if path.is_file()]
+    if keeps_k3_format:
+        paths = [path for path in paths if not is_k3_format(read_template(path))]
+    return [path.relative_to(folder).as_posix() for path in paths]

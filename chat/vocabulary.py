@@ -108,7 +108,7 @@ def build_control_tokens(declared: Mapping[int, AddedToken], num_ranks: int, pat
         if token_id in declared:
             tokens[token_id] = declared[token_id]
         elif name is not None and name not in declared_names:
-            # The chat format's markup is not "special", so that `skip_special_tokens` keeps a reply's structure.
+            # The chat format's markup is not "special" in the release. Decoding rewrites it, and does not just drop it.
             tokens[token_id] = AddedToken(name, normalized=False, special=name not in (OPEN, CLOSE, SEP))
         else:
             tokens[token_id] = AddedToken(f"<|reserved_token_{token_id}|>", normalized=False, special=False)

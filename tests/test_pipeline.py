@@ -43,6 +43,7 @@ def test_a_text_result_has_no_padding_and_can_be_parsed(generator):
     prompt = generator.tokenizer.apply_chat_template(chats[0], add_generation_prompt=True).input_ids
     message = generator.tokenizer.parse_response(texts[0][0]["generated_text"], prefix=prompt)
     assert message == generator(chats[0], **GREEDY)[0]["generated_text"][-1]
+    assert texts[0][0]["generated_text"] == f"{message['reasoning_content']}</think>{message['content']}"
 
 
 def test_a_marker_in_a_chat_reaches_the_model_as_text(generator):

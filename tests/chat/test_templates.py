@@ -118,11 +118,11 @@ def test_two_messages_cannot_spell_a_control_token_together(tokenizer):
     [
         ({}, {"thinking": False}, "takes no thinking"),
         ({}, {"return_assistant_tokens_mask": True}, "assistant masks"),
-        ({"content": [{"type": "image"}]}, {}, "images need"),
+        ({"content": [{"type": "image"}]}, {"chat_template": "{{ messages[0].content[0].text }}"}, "images need"),
+        ({"role": None}, {}, "a dict with a role"),
         ({"role": "assistant", "tool_calls": [{"name": "f"}]}, {}, "takes no tool_calls"),
         ({"role": "assistant", "reasoning_content": "So."}, {}, "takes no reasoning_content"),
         ({}, {"chat_template": "<|im_user|>"}, "leaves out its content"),
-        ({}, {"chat_template": "<|im_start|>{{ messages[0].content }}"}, "im_start.*not a token"),
         ({}, {"chat_template": "{{ raise_exception('No users') }}"}, "No users"),
         ({"content": "[EOS]"}, {"chat_template": "{{ messages }}{{ '[EOS]' in messages[0].content }}"}, "would act on"),
     ],
