@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 from ..internals.torch import own_parameters
 from ..network.experts import PackedExperts
 from ..network.linear import PackedLinear, matrix_of
+from ..network.moe import LatentMoE
 from ..offload.budget import format_bytes
 from ..offload.direct_reads import Reader
 from ..offload.disk_matrix import DiskMatrix
@@ -137,11 +138,9 @@ def report_memory(
     # Embeddings that are tied to the head are read whole for each token, and the trunk has counted them as the head.
     embeddings = count_weights([] if model.all_tied_weights_keys else [embedding])
 
-    config = model.config.get_text_config()
-    chosen_share = config.num_experts_per_token / (config.num_experts or 1)
+    expert_bytes, disk_expert_bytes = expert_bytes_per_token(modules.values())
     cache = host_memory.expert_cache
     cache_slots = 0 if cache is None else cache.quotas.capacity
-    cached_share = 0 if cache is None else cache_slots / cache.num_experts
     return MemoryReport(
         budget=None if host_memory.plan is None else host_memory.plan.budget,
         trunk=trunk,
@@ -149,8 +148,8 @@ def report_memory(
         embeddings=embeddings,
         cache_slots=cache_slots,
         cache_bytes=0 if cache is None else cache_slots * cache.slot_size,
-        bytes_per_token=trunk.total + chosen_share * experts.total,
-        disk_bytes_per_token=trunk.on_disk + chosen_share * experts.on_disk * (1 - cached_share),
+        bytes_per_token=trunk.total + expert_bytes,
+        disk_bytes_per_token=trunk.on_disk + disk_expert_bytes,
         disk_bytes_per_second=measure_disk_speed(model) if measure_disk else None,
         bytes_read=0 if host_memory.reader is None else host_memory.reader.bytes_read,
         experts_needed=0 if cache is None else cache.needed,
@@ -181,6 +180,20 @@ def count_weights(modules: Iterable[nn.Module]) -> WeightSizes:
         in_memory=sum(size.in_memory for size in sizes),
         on_disk=sum(size.on_disk for size in sizes),
     )
+
+
+def expert_bytes_per_token(modules: Iterable[nn.Module]) -> tuple[float, float]:
+    """Return the routed experts' bytes that a token reads in all, and from the disk. Layers may differ in size."""
+    total = 0.0
+    from_disk = 0.0
+    for moe in modules:
+        if isinstance(moe, LatentMoE):
+            sizes = count_weights(moe.experts.modules())
+            on_disk = moe.experts.on_disk if isinstance(moe.experts, PackedExperts) else None
+            num_cached = 0 if on_disk is None else on_disk.cache.quotas.quota(on_disk.layer)
+            total += moe.gate.top_k * sizes.total / moe.num_experts
+            from_disk += moe.gate.top_k * sizes.on_disk / moe.num_experts * (1 - num_cached / moe.num_experts)
+    return total, from_disk
 
 
 def own_weight_sizes(module: nn.Module) -> list[WeightSize]:

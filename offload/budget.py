@@ -334,6 +334,20 @@ def plan_memory(parts: Sequence[MovableWeights], fixed: int, budget: int, prompt
     return plan
 
 
+def share_slots(expert_counts: Sequence[int], capacity: int) -> list[int]:
+    """Share slots among layers with these numbers of experts: equally, since a layer's first slots gain the most."""
+    num_layers = len(expert_counts)
+    shares = [0] * num_layers
+    slots_left = max(0, capacity)
+    # The smallest layers come first, so that the others get what those cannot use.
+    smallest_first = sorted(range(num_layers), key=lambda layer: expert_counts[layer])
+    for num_served, layer in enumerate(smallest_first):
+        equal_share = slots_left // (num_layers - num_served)
+        shares[layer] = min(expert_counts[layer], equal_share)
+        slots_left -= shares[layer]
+    return shares
+
+
 def keep_first_matrices(
     plan: MemoryPlan, group: Sequence[MovableWeights], room: int
 ) -> tuple[list[MovableWeights], int]:

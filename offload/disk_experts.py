@@ -45,6 +45,7 @@ class DiskExperts:
         self.layer = layer
         self.banks = dict(banks)
         self.files = files
+        cache.quotas.set_num_experts(layer, len(banks["w1"]))
         samples = {name: bank.matrix(0) for name, bank in banks.items()}
         self.sizes = {name: (sample.codes.nbytes, sample.scales.nbytes) for name, sample in samples.items()}
 

@@ -5,8 +5,11 @@ needed again. Here each layer has its own quota of slots and its own order. An e
 dropped for another, which keeps a quota useful even when it is smaller than what one token or one prompt chooses.
 """
 
+import sys
 from collections.abc import Callable, Iterable
 from typing import Generic, TypeVar
+
+from .budget import share_slots
 
 SlotT = TypeVar("SlotT")
 
@@ -19,14 +22,23 @@ class LayerQuotas(Generic[SlotT]):
         self.new_slot = new_slot
         # Each layer has its experts' slots by expert id, in order from the least recently used.
         self.kept: list[dict[int, SlotT]] = [{} for _ in range(num_layers)]
+        self.expert_counts = [sys.maxsize] * num_layers
+        self.shares = share_slots(self.expert_counts, capacity)
+
+    def set_num_experts(self, layer: int, num_experts: int) -> None:
+        """Give a layer no more slots than it has experts. The other layers get those that it could not use."""
+        self.expert_counts[layer] = num_experts
+        self.shares = share_slots(self.expert_counts, self.capacity)
 
     def quota(self, layer: int) -> int:
-        """Return a layer's number of slots. The quotas add up to the capacity, and the last layers may get one more."""
-        return (self.capacity + layer) // len(self.kept)
+        """Return a layer's number of slots. Among layers of the same size, the last may get one more."""
+        return self.shares[layer]
 
     def resize(self, capacity: int) -> None:
         """Change the capacity. A layer that is then over its quota drops its least recently used experts."""
-        self.capacity = capacity
+        if capacity != self.capacity:
+            self.shares = share_slots(self.expert_counts, capacity)
+            self.capacity = capacity
         for layer, kept in enumerate(self.kept):
             while len(kept) > self.quota(layer):
                 oldest = next(iter(kept))

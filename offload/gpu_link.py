@@ -31,7 +31,7 @@ class GpuLink:
         self.cpu_ops = cpu_ops
         self.lock = lock
         self.uploader = Uploader(layout, device)
-        # Even in a small model, the two groups hold less than a layer.
+        # Even in a small model, the two groups hold less than a layer. `num_experts` is that of the smallest.
         self.group_size = min(PASSING_SLOTS, math.ceil(num_experts / 3))
         self.passing: list[Slots] = []  # Missing experts arrive in these two groups.
         self.timings: ExpertTimings | None = None  # They are measured at the first miss.

@@ -12,12 +12,12 @@ import torch
 from ..configuration_kimi_k3 import MLA, KimiK3TextConfig
 from ..kernels.triton_scratch import index_score_bytes
 from ..ops.dispatch import Ops
-from .budget import AMPLE_CHUNK_TOKENS, MIN_CHUNK_TOKENS, ActivationMemory, PassSize, format_bytes
+from .budget import AMPLE_CHUNK_TOKENS, MIN_CHUNK_TOKENS, ActivationMemory, PassSize, format_bytes, share_slots
 from .gpu_choices import GPU_WAVE_VALUES
 from .gpu_experts import ExpertLayer, GpuExperts, admit, gpu_source
 from .gpu_host_reads import host_scope
 from .gpu_link import GpuLink
-from .gpu_policy import is_prompt, share_slots
+from .gpu_policy import is_prompt
 from .gpu_slots import SlotLayout, Slots
 
 USABLE_SHARE = 0.92  # The allocator's fragments, graphs and libraries take the rest.
@@ -173,6 +173,7 @@ class GpuMemory:
         self.has_indexer = False
         self.num_mla_layers = 0
         self.top_k = 0
+        self.most_experts = 0  # No layer on a GPU has more.
         self.optimizer_bytes = 0  # Gradients and the optimizer's state stay on the GPU between passes.
 
     def open(
@@ -189,13 +190,15 @@ class GpuMemory:
         self.has_indexer = config.dsa_config is not None
         self.num_mla_layers = config.layer_types.count(MLA)
         self.top_k = config.num_experts_per_token
+        self.most_experts = max((layer.num_experts for own in layers.values() for layer in own), default=0)
         lock = threading.RLock()
         links: list[GpuLink] = []
         pools = []
         for device, own in layers.items():
             for layer in own:
                 layer.on_gpu = None  # The slots of earlier pools would count against the budget.
-            links.append(GpuLink(device, SlotLayout(own[0].shapes), own[0].num_experts, cpu_ops, lock))
+            fewest_experts = min(layer.num_experts for layer in own)
+            links.append(GpuLink(device, SlotLayout(own[0].shapes), fewest_experts, cpu_ops, lock))
             pools.append(SlotPool(links[-1], links, self.budget_on(device), self.min_reserved, own))
         self.pools = pools
         self.is_open = True
@@ -211,7 +214,7 @@ class GpuMemory:
             pool.reserve(num_bytes, drop_references)
         # A prompt needs nearly every expert. Left to its pass, only one link at a time would be filling slots.
         num_choices = size.rows * size.tokens * self.top_k
-        prefetches = len(self.pools) > 1 and is_prompt(num_choices, self.pools[0].layers[0].num_experts)
+        prefetches = len(self.pools) > 1 and is_prompt(num_choices, self.most_experts)
         if prefetches or not all(pool.is_filled for pool in self.pools):
             fill_slots(self.pools, prefetches)
             for pool in self.pools:

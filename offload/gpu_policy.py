@@ -135,20 +135,6 @@ class SlotPlanner:
         return plan
 
 
-def share_slots(expert_counts: Sequence[int], capacity: int) -> list[int]:
-    """Share slots among layers with these numbers of experts: equally, since a layer's first slots gain the most."""
-    num_layers = len(expert_counts)
-    shares = [0] * num_layers
-    slots_left = max(0, capacity)
-    # The smallest layers come first, so that the others get what those cannot use.
-    smallest_first = sorted(range(num_layers), key=lambda layer: expert_counts[layer])
-    for num_served, layer in enumerate(smallest_first):
-        equal_share = slots_left // (num_layers - num_served)
-        shares[layer] = min(expert_counts[layer], equal_share)
-        slots_left -= shares[layer]
-    return shares
-
-
 def assign_gpus(trunk_sizes: Sequence[int], expert_bytes: int, gpu_rooms: Sequence[int]) -> list[int | None]:
     """Return an index into `gpu_rooms` for each of a model's parts in order, or None for one that stays on the host.
 

@@ -5,7 +5,8 @@ from collections import Counter
 
 import pytest
 
-from kimi_k3.offload.gpu_policy import ExpertTimings, SlotPlanner, assign_gpus, share_slots
+from kimi_k3.offload.budget import share_slots
+from kimi_k3.offload.gpu_policy import ExpertTimings, SlotPlanner, assign_gpus
 
 SLOW_LINK, FAST_LINK = (
     ExpertTimings(copy=3.0, one_row=1.0, per_row=0.1),
