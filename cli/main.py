@@ -13,6 +13,10 @@ from importlib import import_module
 from typing import NoReturn
 
 SOURCE_HELP = 'a checkpoint folder, a Hub id, or "demo"'
+REVISION_HELP = "a Hub id's branch, tag or commit; default: main"
+OUT_HELP = "a new folder, or one that the same command began"
+FILE_HELP = "plain text, or chats in a .json or .jsonl file"
+DEVICE_HELP = '"cpu" (the default), a GPU such as "cuda:0", or "auto"'
 # These are the options of `prepare`, each with the matrices whose width it sets.
 BITS_OPTIONS = {
     "--bits": "KDA's and the latent projections, shared experts and the dense MLP",
@@ -84,9 +88,18 @@ def build_parser() -> argparse.ArgumentParser:
         "prepare", "Copy SOURCE to OUT with an int8 or int4 trunk. Run it again to resume.", module="prepare"
     )
     add_source(prepare)
-    prepare.add_argument("out", metavar="OUT", help="a new folder, or one that the same command began")
+    prepare.add_argument("out", metavar="OUT", help=OUT_HELP)
     for option, matrices in BITS_OPTIONS.items():
         prepare.add_argument(option, type=int, choices=[8, 4], default=8, help=f"for {matrices}; default: 8")
+
+    prune = add_command(
+        "prune", "Copy SOURCE to OUT with only each layer's best experts. Run it again to resume.", module="prune"
+    )
+    add_source(prune)
+    add_pruning_options(prune)
+
+    compare = add_command("compare", "Show how two models' predictions differ on FILE.", module="compare")
+    add_comparison_options(compare)
 
     inspect = add_command(
         "inspect", "Check a checkpoint's headers, and show where its weights would go.", module="report"
@@ -103,7 +116,7 @@ def add_source(command: argparse.ArgumentParser) -> None:
 
 
 def add_revision(command: argparse.ArgumentParser) -> None:
-    command.add_argument("--revision", metavar="NAME", help="a Hub id's branch, tag or commit; default: main")
+    command.add_argument("--revision", metavar="NAME", help=REVISION_HELP)
 
 
 def add_memory_options(command: argparse.ArgumentParser) -> None:
@@ -113,6 +126,37 @@ def add_memory_options(command: argparse.ArgumentParser) -> None:
     add("--max-memory", type=lambda size: {"cpu": size}, metavar="SIZE", help="such as 64GB; default: what is free")
 
 
+def add_sample_options(command: argparse.ArgumentParser) -> None:
+    """Add the options of the subcommands that run a model over a file."""
+    add_memory_options(command)
+    add = command.add_argument
+    add(
+        "--context", type=bounded(int, 2), default=2048, metavar="N", help="cut text to N tokens a piece; default: 2048"
+    )
+    add("--batch-tokens", type=bounded(int, 1), metavar="N", help="at most; default: what fits, up to 65536")
+
+
+def add_pruning_options(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("out", metavar="OUT", help=OUT_HELP)
+    add("--keep", type=bounded(int, 1), required=True, metavar="N", help="the experts that each layer keeps")
+    add_evidence = command.add_mutually_exclusive_group(required=True).add_argument
+    add_evidence("--calibration", action="append", metavar="FILE", help=f"{FILE_HELP}; repeatable")
+    add_evidence("--scores", metavar="FILE", help="the expert_scores.json of an earlier run on SOURCE")
+    add_sample_options(command)
+    add("--device", default="cpu", help=DEVICE_HELP)
+
+
+def add_comparison_options(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("a", metavar="A", help=f"the original: {SOURCE_HELP}")
+    add("b", metavar="B", help="the model to judge, with the same tokenizer")
+    add("file", metavar="FILE", help=FILE_HELP)
+    add("--revision-a", metavar="NAME", help=REVISION_HELP)
+    add("--revision-b", metavar="NAME", help=REVISION_HELP)
+    add_sample_options(command)
+
+
 def add_model_options(command: argparse.ArgumentParser) -> None:
     """Add the options of every subcommand that runs a model."""
     add_memory_options(command)
@@ -120,7 +164,7 @@ def add_model_options(command: argparse.ArgumentParser) -> None:
     add("--model", default="demo", metavar="SOURCE", help=f"{SOURCE_HELP} (the default)")
     add_revision(command)
     add("--backend", choices=["auto", "torch", "cpu", "triton"], default="auto")
-    add("--device", default="cpu", help='"cpu" (the default), a GPU such as "cuda:0", or "auto"')
+    add("--device", default="cpu", help=DEVICE_HELP)
     add("--image-tokens", type=bounded(int, 1), metavar="N", help="scale images down to about N tokens")
     add("--prefix-memory", metavar="SIZE", help="for snapshots of earlier prompts; 0 keeps none")
 

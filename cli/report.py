@@ -11,6 +11,7 @@ from ..chat.vocabulary import VOCAB_FILE
 from ..checkpoint.matching import VISION_PREFIXES, list_names
 from ..checkpoint.memory_report import format_table
 from ..configuration_kimi_k3 import KDA, MLA, KimiK3TextConfig
+from ..evaluation.expert_choice import expert_counts
 from ..offload.budget import format_bytes
 from ..offload.free_memory import free_memory
 from ..tokenization_kimi import TikTokenTokenizer
@@ -111,8 +112,11 @@ def describe_architecture(config: KimiK3TextConfig) -> str:
     num_kda_layers = config.layer_types.count(KDA)
     num_mla_layers = config.layer_types.count(MLA)
     text = f"{num_kda_layers} KDA and {num_mla_layers} MLA layers, width {config.hidden_size:,}"
-    if config.num_experts:
-        text += f", {config.num_experts_per_token} of {config.num_experts} experts a token"
+    counts = set(expert_counts(config).values())
+    if len(counts) == 1:
+        text += f", {config.num_experts_per_token} of {max(counts)} experts a token"
+    elif counts:
+        text += f", {config.num_experts_per_token} experts a token, of {min(counts)} to {max(counts)} in a layer"
     if config.dsa_config is not None:
         text += f", an indexer that picks {config.dsa_config['index_topk']:,} tokens"
     return text

@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 from sample_pictures import noise
 
 from kimi_k3 import KimiK3ForCausalLM
-from kimi_k3.cli import container, prepare
+from kimi_k3.cli import copy_job, prepare, shard_copy
 from kimi_k3.cli.serve import STOP_SIGNALS
 from kimi_k3.demo import MODEL
 
@@ -207,7 +207,7 @@ def test_the_download_must_fit_less_what_is_cached(run, hub, source, monkeypatch
 def test_the_download_and_the_prepared_copy_share_a_disk_only_if_they_lie_on_one(run, hub, monkeypatch):
     hub.commit(MODEL)
     download_bytes = sum(path.stat().st_size for path in shards_of(MODEL))
-    monkeypatch.setattr(prepare, "SMALL_FILES_BYTES", 0)
+    monkeypatch.setattr(copy_job, "SMALL_FILES_BYTES", 0)
     leave_free(monkeypatch, download_bytes)
     message = refusal(run, hub, *COMMANDS["prepare"])
     assert "blobs needs" in message and "out needs" in message and not Path("out").exists()
@@ -286,7 +286,7 @@ def test_attaching_again_fetches_what_the_cache_has_lost(run, hub):
 def test_prepare_resumes_from_a_lost_cache_and_fetches_only_what_it_still_needs(run, hub, source, monkeypatch):
     first = hub.commit(source)
     assert run("prepare", source, "want")[0] == 0
-    write = container.PreparedShard.write
+    write = shard_copy.ShardCopy.write
 
     def write_until_the_third(self, path, *arguments, **options):
         if path.name == shards_of(source)[2].name:
@@ -294,7 +294,7 @@ def test_prepare_resumes_from_a_lost_cache_and_fetches_only_what_it_still_needs(
         write(self, path, *arguments, **options)
 
     with monkeypatch.context() as patch:
-        patch.setattr(container.PreparedShard, "write", write_until_the_third)
+        patch.setattr(shard_copy.ShardCopy, "write", write_until_the_third)
         assert run(*COMMANDS["prepare"])[0] == 130
     shutil.rmtree(hub.cache)
     assert "--bits 8" in refusal(run, hub, *COMMANDS["prepare"], "--bits", "4")

@@ -32,7 +32,7 @@ from helpers import (
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import save_file
 
-from kimi_k3.cli import container
+from kimi_k3.cli import shard_copy
 from kimi_k3.cli.main import main
 from kimi_k3.demo import MODEL
 from kimi_k3.weights import mappings
@@ -95,8 +95,8 @@ def as_checkpoint(tensors, source, folder):
 )
 @pytest.mark.mostly_slow
 def test_the_bytes_and_the_answers_are_those_of_the_specification(checkpoint, tmp_path, monkeypatch, preset, settings):
-    monkeypatch.setattr(container, "SLAB_VALUES", 1000)
-    monkeypatch.setattr(container, "COPY_BYTES", 1001)
+    monkeypatch.setattr(shard_copy, "SLAB_VALUES", 1000)
+    monkeypatch.setattr(shard_copy, "COPY_BYTES", 1001)
     source, out = checkpoint(preset), tmp_path / "out"
     before, options = digests(source), map("{}={}".format, ALL_FOUR[::2], settings)
     assert prepare(source, out, *options) == 0 and digests(source) == before
@@ -213,13 +213,13 @@ def test_training_a_rounded_head_is_refused(mixed):
 
 KILLED_IN_THE_THIRD_SHARD = """
 import os, signal, sys
-from kimi_k3.cli import container, main
-convert = container.PreparedShard.convert
+from kimi_k3.cli import main, shard_copy
+convert = shard_copy.ShardCopy.convert
 def until_killed(self, reader, name):
     if "layers.2.self_attn.q_proj" in name:
         os.kill(os.getpid(), signal.SIGKILL)
     return convert(self, reader, name)
-container.PreparedShard.convert = until_killed
+shard_copy.ShardCopy.convert = until_killed
 main.main()
 """
 

@@ -1,0 +1,1 @@
+"""Running models over a user's text: scoring their experts, and comparing two of them."""
