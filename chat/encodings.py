@@ -135,7 +135,10 @@ class LazyEncodings(Sequence[Encoding]):
                 strategy=strategy.value,
                 direction=self._truncation_side,
             )
-        encodings = [joiner.post_process(*map(self._encode, row)) for row in self._texts.rows]
+        encodings = []
+        for row in self._texts.rows:
+            pair = self._encode(row[1]) if len(row) == 2 else None
+            encodings.append(joiner.post_process(self._encode(row[0]), pair))
         if self._is_padded:
             length = self._padded_length(encodings)
             for encoding in encodings:

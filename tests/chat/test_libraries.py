@@ -133,6 +133,11 @@ def test_gkd_learns_from_the_assistants_tokens(folder, model, tokenizer, tmp_pat
     assert torch.equal(batch["input_ids"], expected["input_ids"])
     assert torch.equal(batch["labels"] != -100, expected["assistant_masks"].bool())
 
+    quoting = [{"role": "user", "content": "[EOS]"}, CHATS[0][1]]
+    encoded = tokenizer.apply_chat_template(quoting, return_assistant_tokens_mask=True)
+    row = {"messages": quoting, "input_ids": encoded.input_ids, "completion_mask": encoded.assistant_masks}
+    assert trainer.data_collator([row])["input_ids"].tolist() == [encoded.input_ids]
+
     loss = trainer.train().training_loss
     with torch.no_grad():
         assert 0 < trainer.compute_loss(student, batch) < loss

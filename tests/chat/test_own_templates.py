@@ -29,7 +29,7 @@ def standard_copy(tokenizer):
     ("template", "chat", "options"),
     [
         (PLAIN, [{"role": "developer", "content": "Be brief"}, *CHAT], {}),
-        (PLAIN, CHAT, {"continue_final_message": True}),
+        (PLAIN, CHAT[:2], {"continue_final_message": True}),
         ("{{ bos_token }}{{ messages | tojson }}", CHAT, {}),
         (PARTS, [{"role": "user", "content": [{"type": "text", "text": "Hi"}] * 2}], {}),
         (MARKED, CHAT, {"return_assistant_tokens_mask": True}),
