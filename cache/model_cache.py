@@ -29,6 +29,7 @@ class KimiK3Cache(Cache):
 
     layers: list[Any]  # Each attention module knows which of the two classes its own index holds.
     is_spoiled = False  # An error or Ctrl-C has cut a change short.
+    max_cache_len = -1  # It has no limit. PEFT's prefix tuning reads this before `check_cache` can refuse it.
 
     def __init__(self, config: PreTrainedConfig) -> None:
         self.initialize(config.get_text_config().layer_types)

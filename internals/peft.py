@@ -41,6 +41,17 @@ class AppliedAdapter(NamedTuple):
     scaling: float | None
 
 
+class AskedToDequantize:
+    """Makes PEFT call a module's `dequantize` when it needs the float weight, as DoRA does before its layer exists."""
+
+    weight: Tensor
+
+    @property
+    def W_q(self) -> Tensor:
+        """PEFT knows a module that is quantized with HQQ by this attribute."""
+        return self.weight
+
+
 # Whole models
 
 

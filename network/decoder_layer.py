@@ -42,6 +42,8 @@ class KimiK3DecoderLayer(OpsModule, GradientCheckpointingLayer):
     starts again from zero.
     """
 
+    gradient_checkpointing: bool
+
     def __init__(self, config: KimiK3TextConfig, layer_idx: int) -> None:
         super().__init__()
         self.is_mla = config.layer_types[layer_idx] == MLA
@@ -75,8 +77,16 @@ class KimiK3DecoderLayer(OpsModule, GradientCheckpointingLayer):
         context = kwargs.get("context")
         if context is not None and context.report is not None and self.gradient_checkpointing and self.training:
             # Reentrant checkpointing would give no gradient to what the layer reports, so this kind takes its place.
-            return checkpoint(functools.partial(nn.Module.__call__, self, **kwargs), *streams, use_reentrant=False)
+            return checkpoint(functools.partial(self.call_unwrapped, **kwargs), *streams, use_reentrant=False)
         return super().__call__(*streams, **kwargs)
+
+    def call_unwrapped(self, *streams: Tensor, **kwargs: Any) -> Tensor:
+        """Call a layer that has gradient checkpointing on, without transformers' own checkpoint around it."""
+        self.gradient_checkpointing = False
+        try:
+            return super().__call__(*streams, **kwargs)
+        finally:
+            self.gradient_checkpointing = True
 
     def forward(
         self, hidden_states: Tensor, *residual_blocks: Tensor, context: PassContext, num_kept: int = 0

@@ -26,7 +26,7 @@ PLAIN_LORA_ONLY = f"The routed experts take plain LoRA only, without DoRA or a b
 Compute = Callable[[Tensor], Tensor]  # It does the work of a module that holds no weights.
 
 
-class AdapterSite(nn.Conv1d):
+class AdapterSite(peft.AskedToDequantize, nn.Conv1d):
     """A module for PEFT to wrap. PEFT makes `A` and `B` of this class too, so its constructor stays torch's."""
 
     num_blocks = 0
@@ -43,11 +43,10 @@ class AdapterSite(nn.Conv1d):
         return site
 
     def forward(self, x: Tensor, *, compute: Compute | None = None) -> Tensor:
-        if compute is not None:
-            return compute(x)
-        if self.num_blocks:  # PEFT calls its base layer only to set up a variant of LoRA.
-            raise ValueError(PLAIN_LORA_ONLY)
-        return super().forward(x)
+        return super().forward(x) if compute is None else compute(x)
+
+    def dequantize(self) -> Tensor:
+        raise ValueError(PLAIN_LORA_ONLY)
 
     def reset_parameters(self) -> None:
         if not self.weight.is_meta:

@@ -83,6 +83,8 @@ class ExpertView(nn.Module):
 class PackedExpert(ExpertView):
     """One MXFP4 expert, which is `experts[i]`."""
 
+    owner: Any  # This is the `PackedExperts`.
+
     def __init__(self, experts: nn.Module, expert_id: int) -> None:
         super().__init__()
         self.expert_id = expert_id
@@ -91,7 +93,7 @@ class PackedExpert(ExpertView):
             self.add_module(f"{matrix}_matrix", PackedExpertMatrix(self, matrix))
 
     def set_owner(self, experts: nn.Module) -> None:
-        self.owner: Any = weakref.proxy(experts)  # Without a cycle of references, dropping the model frees it at once.
+        vars(self)["owner"] = weakref.proxy(experts)  # Without a cycle of references, dropping the model frees it.
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "owner": None}  # The copy of the owner sets this again.

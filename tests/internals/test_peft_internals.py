@@ -251,3 +251,38 @@ def test_a_trial_merge_leaves_the_layer_alone():
     peft.replace_merge(net.proj, None)
     peft.merge_layer(net.proj, adapter_names=["other"])
     assert torch.equal(net.proj.weight, trial) and not torch.equal(trial, before)
+
+
+def test_a_layer_takes_an_adapter_for_each_row_whatever_its_hook_says():
+    model, net = adapt(lora())
+    x, found = torch.randn(3, 4), []
+    names = ["default", "__base__", "default"]
+    with net.embed.register_forward_hook(lambda *_: found.append(peft.call_with_adapters(net.proj, x, names))):
+        model(IDS, adapter_names=["__base__"] * 2)
+    is_adapted = torch.tensor([[True], [False], [True]])
+    torch.testing.assert_close(found[0], torch.where(is_adapted, net.proj(x), net.proj.base_layer(x)))
+
+
+def test_doras_norms_take_a_floor():
+    net = Net()
+    net.proj.weight.data[2] = 0
+    model = get_peft_model(net, lora(use_dora=True, init_lora_weights=True))
+    assert model(IDS).isnan().all()
+    (magnitude,) = peft.dora_magnitudes(net.proj)
+    peft.set_least_norm(magnitude, 2**-20)
+    torch.testing.assert_close(model(IDS), net.head(net.proj.base_layer(net.embed(IDS))))
+
+
+def test_only_dora_asks_for_the_float_weight():
+    class Frozen(peft.AskedToDequantize, nn.Linear):
+        def dequantize(self):
+            raise LookupError
+
+    def with_frozen_projection():
+        net = Net()
+        net.proj = Frozen(4, 6)
+        return net
+
+    assert get_peft_model(with_frozen_projection(), lora())(IDS).shape == (2, 3, 8)
+    with pytest.raises(LookupError):
+        get_peft_model(with_frozen_projection(), lora(use_dora=True))

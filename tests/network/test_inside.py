@@ -99,6 +99,7 @@ def test_a_hook_counts_at_once_in_replayed_decoding_and_in_gradients(checkpoint,
     assert torch.equal(greedy(model, IDS), before)
 
 
+@pytest.mark.filterwarnings("ignore:Full backward hook")
 def test_hooked_experts_keep_their_adapters_and_their_gradients(checkpoint):
     config = LoraConfig(target_modules=["w1", "layer_w2"], init_lora_weights=False)
     model, calls = load(checkpoint(**SHORT)), []
@@ -213,7 +214,7 @@ def test_saving_straight_after_cutting_the_list(checkpoint, tmp_path):
 
 
 def test_pefts_layer_replication(folder, tmp_path):
-    config = LoraConfig(layer_replication=[(0, 4), (2, 5)], target_modules=["o_proj"], init_lora_weights=False)
+    config = LoraConfig(layer_replication=[(0, 4), (1, 4)], target_modules=["o_proj"], init_lora_weights=False)
     model = get_peft_model(load(folder), config)
     assert [layer.layer_idx for layer in model.get_base_model().base_model.layers] == list(range(7))
     assert_cache_changes_nothing(model)
