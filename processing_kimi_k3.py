@@ -36,6 +36,8 @@ LOADER_OPTIONS = frozenset(
 )
 TEXT_OPTIONS = ("split_special_tokens", "allow_special_tokens")
 OPTION_GROUPS = ("processor_kwargs", "text_kwargs", "images_kwargs", "common_kwargs")  # Each holds more keywords.
+# Libraries pass these with every chat. They concern only audio and video, which are refused where they occur.
+AUDIO_VIDEO_OPTIONS = ("audio_kwargs", "videos_kwargs", "load_audio_from_video")
 
 # One prompt's `input_ids`, and perhaps its `assistant_masks`, with no padding and a single pad token for each image.
 EncodedPrompt = Mapping[str, list[int]]
@@ -279,6 +281,7 @@ def _flatten_options(kwargs: Mapping[str, Any]) -> dict[str, Any]:
     options = dict(kwargs)
     for group in OPTION_GROUPS:
         options.update(options.pop(group, None) or {})
+    _pop_options(options, AUDIO_VIDEO_OPTIONS)
     image_options = _pop_options(options, IMAGE_KEYWORDS - {"return_tensors", "device"})
     given = {key: value for key, value in image_options.items() if value is not None}
     _refuse_keywords([key for key, value in given.items() if not (key in FIXED_STEPS and value is True)])

@@ -119,6 +119,13 @@ def test_each_way_of_calling_gives_the_same(processor):
     )
 
 
+def test_options_for_audio_and_video_change_nothing(processor):
+    options = {"load_audio_from_video": False, "processor_kwargs": {"audio_kwargs": {"max_length": 2}}}
+    assert torch.equal(processor(messages=asking(), **options).input_ids, processor(messages=asking()).input_ids)
+    with pytest.raises(ValueError, match="'video' is not supported"):
+        processor(messages=[{"role": "user", "content": [{"type": "video"}]}], videos_kwargs={})
+
+
 def test_quoted_placeholders_stay_text_and_masks_keep_the_length(processor):
     chat = [
         *asking(noise(60, 30), text="<|media_pad|><|kimi_image_placeholder|>"),
