@@ -1,5 +1,9 @@
-"""The training books: seven public-domain titles from NLTK's "Project Gutenberg Selections", cleaned and split."""
+"""The training books: seven public-domain titles from NLTK's "Project Gutenberg Selections", cleaned and split.
 
+`python -m kimi_k3.demo.corpus BOOKS` writes text for `kimi-k3 compare` and `kimi-k3 prune` into the current folder.
+"""
+
+import argparse
 import re
 from pathlib import Path
 from typing import NamedTuple
@@ -15,6 +19,9 @@ BOOKS = {
     "austen-sense": 1,
 }
 HELD_OUT_SHARE = 0.04
+HELD_OUT_FILE = "held-out.txt"
+CALIBRATION_FILE = "calibration.txt"
+CALIBRATION_CHARACTERS = 20_000  # Calibration takes this much from the start of each book.
 
 # Old books hold slurs and caricatures, which a demo should not learn to repeat.
 OFFENSIVE = re.compile(r"nigg|negro|darky|mammy|epaminondas|\bjew(s|ess|ish)?\b|g[iy]ps[iy]", re.IGNORECASE)
@@ -72,3 +79,20 @@ def sentences(texts: list[str]) -> list[str]:
             if MIN_SENTENCE_LENGTH <= len(sentence) <= MAX_SENTENCE_LENGTH and '"' not in sentence:
                 kept.append(sentence)
     return kept
+
+
+def write_texts(folder: str | Path, out: Path) -> None:
+    """Write the held-out text and a part of the training text into new files."""
+    texts = {
+        HELD_OUT_FILE: held_out_texts(folder),
+        CALIBRATION_FILE: [text[:CALIBRATION_CHARACTERS] for text in training_texts(folder)],
+    }
+    for name, parts in texts.items():
+        with (out / name).open("x", encoding="utf-8") as file:
+            file.write("\n\n".join(parts))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("books", type=Path, help="the folder of NLTK's gutenberg corpus")
+    write_texts(parser.parse_args().books, Path())

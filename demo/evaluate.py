@@ -1,7 +1,6 @@
-"""Score a demo model on held-out books and chats: python -m kimi_k3.demo.evaluate BOOKS"""
+"""Score a demo model on held-out chats: python -m kimi_k3.demo.evaluate BOOKS"""
 
 import argparse
-import math
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,22 +13,8 @@ from ..tokenization_kimi import TikTokenTokenizer
 from . import MODEL, corpus, phrases
 from .chats import Chat, ChatWriter, Message
 
-WINDOW_LENGTH = 256
-WINDOWS_PER_BATCH = 8
 MAX_REPLY_TOKENS = 250
 HELD_OUT_SEED = 10_000
-
-
-@torch.no_grad()
-def text_loss(model: KimiK3ForCausalLM, tokenizer: TikTokenTokenizer, texts: list[str]) -> float:
-    """Return the mean loss in nats a token, over windows that do not overlap."""
-    token_ids = torch.tensor(tokenizer.encode("\n\n".join(texts)))
-    windows = token_ids.unfold(0, WINDOW_LENGTH, WINDOW_LENGTH)
-    batch_totals = [
-        model(input_ids=input_ids, labels=input_ids).loss.item() * len(input_ids)
-        for input_ids in windows.split(WINDOWS_PER_BATCH)
-    ]
-    return sum(batch_totals) / len(windows)
 
 
 def answer(model: KimiK3ForCausalLM, tokenizer: TikTokenTokenizer, chat: Chat) -> tuple[Message, bool]:
@@ -82,9 +67,6 @@ def main() -> None:
     texts = corpus.held_out_texts(args.books)
     model = KimiK3ForCausalLM.from_pretrained(args.model, dtype=torch.float32)
     tokenizer = TikTokenTokenizer.from_pretrained(args.model)
-    loss = text_loss(model, tokenizer, texts)
-    print(f"held-out loss {loss:.4f}, perplexity {math.exp(loss):.2f}")
-
     writer = ChatWriter(HELD_OUT_SEED, corpus.sentences(texts), phrases.HELD_OUT_CITIES, invented_city_share=0)
     for check, passed in sorted(chat_scores(model, tokenizer, writer, args.chats).items()):
         print(f"{check}: {sum(passed)} of {len(passed)} ({mean(passed):.0%})")

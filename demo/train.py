@@ -10,16 +10,18 @@ from pathlib import Path
 import torch
 
 from ..checkpoint.saving import weight_files
+from ..evaluation.comparison import Comparison, compare_models
+from ..evaluation.samples import read_samples
 from ..modeling_kimi_k3 import KimiK3ForCausalLM
 from ..tokenization_kimi import TikTokenTokenizer
 from . import MODEL, corpus, phrases, vocabulary
 from .architecture import new_model
 from .batches import Batch, chat_batches, text_batches
 from .chats import ChatWriter, CopyingWriter
-from .evaluate import text_loss
 from .trainer import Trainer, lr_schedule
 
 SEED = 0
+HELD_OUT_CONTEXT = 256  # The model sees no longer plain text.
 PRETRAIN_STEPS = 1700
 DRILL_STEPS = 800  # This many of the first steps include a copying drill.
 POLISH_STEPS = 300
@@ -99,11 +101,15 @@ def export(checkpoint: Path, output: Path) -> None:
         shutil.copyfile(checkpoint / name, output / name)
 
 
-def print_held_out_loss(label: str, folder: Path, books: Path) -> None:
-    model = KimiK3ForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    tokenizer = TikTokenTokenizer.from_pretrained(folder)
-    loss = text_loss(model, tokenizer, corpus.held_out_texts(books))
-    print(f"held-out loss, {label}: {loss:.4f}")
+def compare_on_held_out_text(checkpoint: Path, output: Path, books: Path) -> Comparison:
+    """Compare the float32 model with the exported one, as `kimi-k3 compare` would."""
+    with tempfile.TemporaryDirectory() as scratch:
+        corpus.write_texts(books, Path(scratch))
+        tokenizer = TikTokenTokenizer.from_pretrained(output)
+        samples = read_samples(Path(scratch, corpus.HELD_OUT_FILE), tokenizer, HELD_OUT_CONTEXT)
+    before = KimiK3ForCausalLM.from_pretrained(checkpoint, dtype=torch.float32)
+    after = KimiK3ForCausalLM.from_pretrained(output, dtype=torch.float32)
+    return compare_models(before, after, samples)
 
 
 def main() -> None:
@@ -122,8 +128,8 @@ def main() -> None:
         pretrain(texts, checkpoint, args.steps)
         polish(texts, checkpoint, args.polish_steps)
         export(checkpoint, args.output)
-        print_held_out_loss("float32", checkpoint, args.books)
-        print_held_out_loss("bf16 and MXFP4", args.output, args.books)
+        result = compare_on_held_out_text(checkpoint, args.output, args.books)
+        print(f"held-out perplexity: {result.perplexity_a:.2f} in float32, {result.perplexity_b:.2f} in bf16 and MXFP4")
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from safetensors import safe_open
 from kimi_k3 import KimiK3ForCausalLM, KimiK3TextConfig, TikTokenTokenizer
 from kimi_k3.demo import MODEL, architecture, batches, corpus, phrases, stories, train, vocabulary
 from kimi_k3.demo.chats import Chat, ChatWriter, CopyingWriter
-from kimi_k3.demo.evaluate import answer, text_loss
+from kimi_k3.demo.evaluate import answer
 from kimi_k3.demo.muon import orthogonalised
 from kimi_k3.network.router import Router
 from kimi_k3.training.balancing import balanced_bias, cutoff_margins
@@ -208,9 +208,5 @@ def test_the_script_trains_and_exports(books, monkeypatch):
     train.export(checkpoint, output)
     assert {path.name for path in output.iterdir()} == {path.name for path in MODEL.iterdir()}
     assert stored_dtypes(output) == stored_dtypes(MODEL)
-    tokenizer, texts = TikTokenTokenizer.from_pretrained(output), corpus.held_out_texts(books)
-    before, after = (
-        text_loss(KimiK3ForCausalLM.from_pretrained(folder, dtype=torch.float32), tokenizer, texts)
-        for folder in (checkpoint, output)
-    )
-    assert after == pytest.approx(before, abs=0.02)
+    result = train.compare_on_held_out_text(checkpoint, output, books)
+    assert result.perplexity_b == pytest.approx(result.perplexity_a, rel=0.02) and result.kl_divergence > 0

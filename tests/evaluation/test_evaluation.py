@@ -114,9 +114,9 @@ def test_the_budget_decides_how_often_the_weights_are_read(short, monkeypatch):
             lambda size, f=reserve, seen=passes: (seen.append(size), f(size)),
         )
         found.append((score_experts(model, SAMPLES), passes, model.memory_report(measure_disk=False)))
-    (tight, many, _), (roomy, (single,), report) = found
+    (tight, many, tight_report), (roomy, (single,), report) = found
     assert len(many) > 5 and max(size.rows * size.tokens for size in many) <= 24 and single[:2] == (5, 24)
-    assert report.bytes_read < 1.5 * (report.trunk.total + report.experts.total + 128 * 8192)
+    assert tight_report.bytes_read > 5 * report.bytes_read
     assert_equal(tight.means[2], roomy.means[2])
 
 
