@@ -5,6 +5,9 @@ from typing import Any
 
 _DEFINING_MODULES = {
     "CacheGroup": "cache.model_cache",
+    "choose_experts": "evaluation.expert_choice",
+    "compare_models": "evaluation.comparison",
+    "ExpertScores": "evaluation.expert_scores",
     "KimiK3Cache": "cache.model_cache",
     "KimiK3Config": "configuration_kimi_k3",
     "KimiK3TextConfig": "configuration_kimi_k3",
@@ -19,7 +22,10 @@ _DEFINING_MODULES = {
     "KimiK3Processor": "processing_kimi_k3",
     "QuantileBalancing": "training.balancing",
     "read_chats": "training.chat_data",
+    "read_samples": "evaluation.samples",
+    "score_experts": "evaluation.expert_scores",
     "TikTokenTokenizer": "tokenization_kimi",
+    "write_pruned": "cli.prune",
 }
 __all__ = list(_DEFINING_MODULES)
 

@@ -149,6 +149,7 @@ class KimiK3TextConfig(PreTrainedConfig):
     """
 
     model_type = "kimi_k3_text"
+    attribute_map = {"num_experts_per_tok": "num_experts_per_token"}  # Most other models have the first name.
     keys_to_ignore_at_inference = ["past_key_values", "cache", "router_logits", "chosen_experts", "expert_weights"]
 
     vocab_size: int = RELEASED_VOCAB_SIZE
@@ -475,8 +476,8 @@ def _field_names(config_class: Any) -> set[str]:
     return {field.name for field in dataclasses.fields(config_class)}
 
 
-# A whole model's config passes these on to its `text_config`. The last is in the released files, and only others use it.
-TEXT_KEYS = _field_names(KimiK3TextConfig) - _field_names(KimiK3Config) | {"num_key_value_heads"}
+# A whole model's config passes these on to its `text_config`. Only other libraries use the last two.
+TEXT_KEYS = _field_names(KimiK3TextConfig) - _field_names(KimiK3Config) | {"num_key_value_heads", "num_experts_per_tok"}
 
 
 def require(condition: object, message: str) -> None:

@@ -36,6 +36,7 @@ from .training.merging import merge_adapters
 from .training.parallel import DeferredSharding, gather_on_first_rank
 from .training.peft_checks import DEFAULT_LORA_TARGETS, check_modules_to_save, check_target_parameters, prepare_layers
 from .training.provenance import pin_revision, tag_with_source
+from .training.trainer_fsdp import leave_out, left_out_tensors
 from .weights.headers import read_index
 from .weights.packed_tensor import as_attributes
 
@@ -88,6 +89,7 @@ class KimiK3PreTrainedModel(LoadingHooks):
     _no_split_modules = ["KimiK3DecoderLayer", "VisionTower"]
     # These are listed so that bitsandbytes leaves their single rows alone.
     _keep_in_fp32_modules = ["self_attention_res_proj", "mlp_res_proj", "output_attn_res_proj"]
+    _keep_in_fp32_modules_strict = list(ALWAYS_FLOAT32)
     _skip_keys_device_placement = ["past_key_values", "cache"]
 
     def __init__(self, config: PreTrainedConfig, backend: str) -> None:
@@ -102,6 +104,7 @@ class KimiK3PreTrainedModel(LoadingHooks):
         # `sanitize` reshapes some tensors, and saving gives them these shapes back. The base model's table is used.
         self.stored_shapes: dict[str, tuple[int, ...]] = {}
         self.hub_commit: HubCommit | None = None  # The shards are this commit's, which an adapter records.
+        self.register_state_dict_post_hook(leave_out)
         register_default_targets(config.model_type, DEFAULT_LORA_TARGETS)
 
     def post_init(self) -> None:
@@ -283,6 +286,8 @@ class KimiK3PreTrainedModel(LoadingHooks):
         return result
 
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any) -> None:
+        for name, tensor in left_out_tensors(self, prefix).items():
+            state_dict.setdefault(name, tensor)
         for name in self.carried_tensors:
             if prefix + name in state_dict:
                 self.carried_tensors[name] = state_dict.pop(prefix + name).to("cpu", copy=True)

@@ -9,7 +9,15 @@ from torch import Tensor
 from ..configuration_kimi_k3 import KimiK3TextConfig
 
 # Even a bf16 checkpoint has these in float32, and they stay so when the model is cast.
-ALWAYS_FLOAT32 = ("_conv1d.weight", ".A_log", ".dt_bias", ".o_norm.weight", ".e_score_correction_bias")
+ALWAYS_FLOAT32 = (
+    "q_conv1d.weight",
+    "k_conv1d.weight",
+    "v_conv1d.weight",
+    "A_log",
+    "dt_bias",
+    "o_norm.weight",
+    "e_score_correction_bias",
+)
 # The model classes hold the same tensors under different prefixes, and each loads the others' checkpoints.
 MODEL_PREFIXES = ("language_model.", "model.")
 

@@ -31,6 +31,7 @@ from ..publisher import (
     write_processor,
 )
 from ..training.parallel import gather_on_first_rank, is_sharded
+from ..training.trainer_fsdp import with_left_out
 from ..weights.headers import DTYPE_NAMES, CheckpointError, StoredTensor, read_index
 from ..weights.packed_tensor import PackedTensor
 from ..weights.virtual_tensor import in_memory
@@ -52,7 +53,7 @@ def save_checkpoint(
     variant: str | None,
 ) -> None:
     """Save a model, with the arguments of `save_pretrained`. If the model is sharded, every rank must call this."""
-    tensors = model.state_dict() if state_dict is None else state_dict
+    tensors = with_left_out(model, model.state_dict() if state_dict is None else state_dict)
     if pack_experts:
         if state_dict is not None or is_sharded(tensors):
             raise ValueError("pack_experts needs a whole model and no state_dict. Save first, and pack what you load")

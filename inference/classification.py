@@ -59,7 +59,7 @@ class SequenceClassifier(Classifier):
             grid_thws=grid_thws,
             **kwargs,
         )
-        pad_token_id = self.config.pad_token_id
+        pad_token_id = self.config.get_text_config().pad_token_id
         if attention_mask is None and input_ids is not None and pad_token_id is not None:
             attention_mask = input_ids != pad_token_id
         logits = self.score(last_tokens(outputs.last_hidden_state, attention_mask))

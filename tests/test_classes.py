@@ -40,6 +40,7 @@ def test_the_whole_config_reads_and_sets_the_text_models_keys(checkpoint):
     keys = config.to_dict().keys()
     for key in "hidden_size", "num_hidden_layers", "num_key_value_heads", "vocab_size", "num_experts":
         assert getattr(config, key) == config_in(checkpoint())["text_config"][key]
+    assert config.num_experts_per_tok == config.text_config.num_experts_per_tok == config.num_experts_per_token
     config.num_experts_per_token = 1
     config.pad_token_id = 7
     assert (config.text_config.num_experts_per_token, config.text_config.pad_token_id, config.pad_token_id) == (1, 7, 7)
@@ -89,29 +90,26 @@ def attached(sighted, tmp_path_factory):
     return folder
 
 
-def hidden_states(folder):
-    model, tokenizer = load(folder, backend="torch"), kimi_k3.TikTokenTokenizer.from_pretrained(folder)
-    with torch.no_grad():
-        return [model.model(**tokenizer(text, return_tensors="pt")).last_hidden_state[0] for text in TEXTS]
-
-
 @pytest.mark.slow
 def test_feature_extraction_gives_hidden_states(attached):
     options = {"trust_remote_code": True, "dtype": torch.float32, "model_kwargs": {"backend": "torch"}}
     extract = pipeline("feature-extraction", model=str(attached), **options)
+    expected = load(attached).model(**extract.tokenizer(TEXTS[1], return_tensors="pt")).last_hidden_state
     for batch_size in 1, 2:
-        features = extract(TEXTS, return_tensors=True, batch_size=batch_size)
-        assert_equal(features[1][0], hidden_states(attached)[1])
+        assert_equal(extract(TEXTS, return_tensors=True, batch_size=batch_size)[1], expected)
 
 
 @pytest.mark.slow
 def test_sentence_transformers_embeds_a_batch(attached):
     from sentence_transformers import SentenceTransformer
 
-    options = {"dtype": torch.float32, "backend": "torch"}
+    options = {"dtype": torch.float32}
     embedder = SentenceTransformer(str(attached), trust_remote_code=True, model_kwargs=options, device="cpu")
-    expected = torch.stack([states.mean(0) for states in hidden_states(attached)])
-    assert_equal(embedder.encode(TEXTS, convert_to_tensor=True), expected)
+    decoder = load(attached).model
+    for text, embedding in zip(TEXTS, embedder.encode(TEXTS, convert_to_tensor=True), strict=True):
+        ids = embedder.preprocess([text])["input_ids"]  # The library may put a text into a chat.
+        assert text in embedder.tokenizer.decode(ids[0])
+        assert_equal(embedding, decoder(ids).last_hidden_state[0].mean(0))
 
 
 @pytest.mark.slow

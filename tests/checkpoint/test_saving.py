@@ -14,6 +14,8 @@ from kimi_k3.cli.main import main
 from kimi_k3.weights import mappings
 from kimi_k3.weights.formats import PackedMatrix
 
+HEADLESS = {"AutoModel": "modeling_kimi_k3.KimiK3MultimodalModel"}  # The release names the class with the head.
+
 
 def shard_digests(folder):
     return {path: digest for path, digest in digests(folder).items() if path.suffix == ".safetensors"}
@@ -38,7 +40,7 @@ def test_the_saved_config_keeps_the_released_keys(checkpoint, tmp_path):
     load(checkpoint(), "auto").save_pretrained(tmp_path)
     old, new = (json.loads((folder / "config.json").read_text()) for folder in (checkpoint(), tmp_path))
     old_text, new_text = old.pop("text_config"), new.pop("text_config")
-    assert old.pop("auto_map").items() <= new["auto_map"].items()
+    assert (old.pop("auto_map") | HEADLESS).items() <= new["auto_map"].items()
     assert old.items() <= new.items() and old_text.items() <= new_text.items()
 
 
@@ -146,7 +148,7 @@ def test_a_trip_through_a_text_only_class_loses_nothing(checkpoint, copied, tmp_
     assert shard_digests(tmp_path / "whole") == shard_digests(checkpoint())
     old, new = (json.loads((folder / "config.json").read_text()) for folder in (checkpoint(), tmp_path / "whole"))
     del old["text_config"]
-    assert old.pop("auto_map").items() <= new["auto_map"].items()
+    assert (old.pop("auto_map") | HEADLESS).items() <= new["auto_map"].items()
     assert old.items() <= new.items()
 
 

@@ -80,7 +80,8 @@ def test_attach_links_the_data_and_leaves_the_source_alone(run, tmp_path):
 def test_attach_keeps_a_released_config(run, checkpoint, tmp_path):
     assert "no tokenizer" in run("attach", checkpoint(), tmp_path)[1]
     old, new = (json.loads((folder / "config.json").read_text()) for folder in (checkpoint(), tmp_path))
-    assert all(map(new["auto_map"].pop, ("AutoModelForImageTextToText", "AutoProcessor"))) and old == new
+    old_map, new_map = old.pop("auto_map"), new.pop("auto_map")
+    assert old == new and {name for name in old_map if old_map[name] != new_map[name]} == {"AutoModel"}
 
 
 def test_attach_refuses_to_write_over_anything(run, copied, tmp_path):

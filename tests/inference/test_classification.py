@@ -153,11 +153,18 @@ def test_a_new_head_works_under_the_least_budget(checkpoint):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", [KimiK3ForSequenceClassification, KimiK3TextForSequenceClassification])
-def test_lora_trains_and_saves_the_head(checkpoint, tmp_path, kind):
+@pytest.mark.parametrize(
+    ("kind", "labels", "options"),
+    [
+        (KimiK3ForSequenceClassification, torch.arange(3), {"task_type": "SEQ_CLS"}),
+        (KimiK3TextForSequenceClassification, torch.arange(3), {"task_type": "SEQ_CLS"}),
+        (KimiK3ForTokenClassification, IDS % 3, {"task_type": "TOKEN_CLS", "exclude_modules": ["score"]}),
+    ],
+)
+def test_lora_trains_and_saves_the_head(checkpoint, tmp_path, kind, labels, options):
     source = checkpoint(**SHORT)
-    model = get_peft_model(classifier(source, kind), LoraConfig(task_type="SEQ_CLS", target_modules="all-linear"))
-    losses = train(model, torch.arange(3))
+    model = get_peft_model(classifier(source, kind), LoraConfig(target_modules="all-linear", **options))
+    losses = train(model, labels, steps=10)
     assert losses[-1] < 0.7 * losses[0]
     model.save_pretrained(tmp_path / "adapter")
     reloaded = PeftModel.from_pretrained(

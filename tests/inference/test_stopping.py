@@ -30,7 +30,8 @@ def test_the_tokenizers_eos_ends_a_reply_unless_the_call_names_its_own(writer):
 
 @pytest.mark.slow
 def test_a_grammar_ends_the_reply(writer):
-    xgrammar = pytest.importorskip("xgrammar")
+    import xgrammar
+
     info = xgrammar.TokenizerInfo.from_huggingface(TOKENIZER, vocab_size=writer.config.vocab_size)
     grammar = xgrammar.GrammarCompiler(info, max_threads=1).compile_regex("yes|no")
     with torch.compiler.set_stance("force_eager"):

@@ -21,6 +21,7 @@ def test_the_overridden_methods_have_the_signatures_that_we_expect():
     ours = parameters(internals.LoadingHooks._load_pretrained_model)
     assert parameters(PreTrainedModel._load_pretrained_model) == ours
     assert parameters(GenerationMixin._prepare_cache_for_generation)[1:3] == ["generation_config", "model_kwargs"]
+    assert parameters(GenerationMixin._prepare_generation_config) == ["self", "generation_config", "kwargs"]
     assert parameters(GenerationMixin._prefill)[1:4] == ["input_ids", "generation_config", "model_kwargs"]
     assert {"input_ids", "generation_config", "inputs_tensor"} < set(parameters(GenerationMixin._assisted_decoding))
 
