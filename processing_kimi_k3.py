@@ -20,6 +20,7 @@ from .chat.images import ImageProcessor, LazyImage
 from .chat.messages import Conversations, Message, as_batch
 from .chat.options import PADDING_OPTIONS
 from .chat.settings_files import HUB_OPTIONS, find_settings, read_settings
+from .internals.remote_modules import bind_to_package
 from .internals.transformers import is_loaded_by_pipeline
 from .publisher import PROCESSING, PROCESSOR_FILE, staged_beside_model
 from .tokenization_kimi import TikTokenTokenizer
@@ -336,3 +337,6 @@ def _find_source(part: Mapping[str, Any], separate_sources: Iterator[object]) ->
     if source is None:
         raise ValueError(f"An image part needs one of the keys {IMAGE_SOURCE_KEYS}, or an entry in images=")
     return source
+
+
+bind_to_package(__name__)

@@ -34,6 +34,7 @@ from .chat.vocabulary import (
     write_ranks,
 )
 from .files.staging import staged_file
+from .internals.remote_modules import bind_to_package
 from .internals.tokenizers import TokenizerWithBackend
 from .publisher import (
     TOKENIZATION,
@@ -509,3 +510,6 @@ class TikTokenTokenizer(TokenizerWithBackend):
 def _holds_images(messages: Sequence[Message]) -> bool:
     """Tell whether any image part has more than its `type`, and so brings an image that the tokenizer would drop."""
     return any(len(image.part) > 1 for image in image_parts(messages))
+
+
+bind_to_package(__name__)
