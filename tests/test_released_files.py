@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from kimi_k3 import KimiK3Cache, KimiK3Processor
 from kimi_k3.cli.main import main
 from kimi_k3.demo import MODEL
-from kimi_k3.publisher import MODELING, needed_files
+from kimi_k3.publisher import MODELING, auto_map, needed_files
 
 
 @pytest.fixture
@@ -57,7 +57,7 @@ def test_an_update_removes_our_old_code_and_nothing_else(released, name):
     (folder / "train.py").write_text("print('a script of my own')")
     (folder / "kernels" / "my_matmul.py").write_bytes((folder / "kernels" / "cpu_ops.py").read_bytes())
     (folder / "moe.py").write_text((folder / "moe.py").read_text() + "# An edit of my own.\n")
-    before = digests(folder)
+    before, config = digests(folder), json.loads((folder / "config.json").read_text())
 
     if name == "attached":
         assert main(["attach", str(released / "source"), str(folder)]) == 0
@@ -70,7 +70,11 @@ def test_an_update_removes_our_old_code_and_nothing_else(released, name):
     code = {path.as_posix() for path in after if path.suffix == ".py"}
     assert code == {*needed_files(MODELING), "train.py", "kernels/my_matmul.py", "moe.py"}
     data = [path for path in before if path.suffix != ".py"]
-    assert all(path in after and (name == "saved" or after[path] == before[path]) for path in data)
+    assert set(data) <= after.keys()
+    if name != "saved":
+        assert {path.name for path in data if after[path] != before[path]} == {"config.json"}
+        updated = config | {"auto_map": auto_map(is_whole="text_config" in config)}
+        assert json.loads((folder / "config.json").read_text()) == updated
     assert_logits(load(folder), released, name)
 
 
