@@ -421,12 +421,13 @@ class KimiK3Config(PreTrainedConfig):
     def __post_init__(self, **kwargs: Any) -> None:
         if not isinstance(self.text_config, PreTrainedConfig):
             self.text_config = KimiK3TextConfig(**(self.text_config or {}))
-        self.dsa_config = _choose_dsa_config(kwargs, self.dsa_config)
+        self.text_config.dsa_config = _choose_dsa_config(kwargs, getattr(self.text_config, "dsa_config", None))
         self.text_config.check()
         kwargs.pop("model_type", None)
         self.text_config.packed_format = _pop_packed_format(kwargs) or self.text_config.packed_format
         # Files repeat some of the language model's keys at the top level. Those are saved again, and change nothing.
-        vars(self).update({key: kwargs.pop(key) for key in TEXT_KEYS & kwargs.keys()})
+        for key in TEXT_KEYS & kwargs.keys():
+            super().__setattr__(key, kwargs.pop(key))
         _check_dtype(self.dtype)
         super().__post_init__(**kwargs)
         fix_token_ids(self, self.text_config.vocab_size)

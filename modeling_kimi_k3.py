@@ -106,7 +106,8 @@ class KimiK3Model(KimiK3PreTrainedModel):
                     output = self.run_pass(hidden_states, context, collector, positions_needed)
                 if context.cache is not None and not torch.compiler.is_compiling():
                     context.cache.append_tokens(inputs.cache_tokens(tokens).long(), context.sequences.token_mask)
-        return KimiK3ModelOutput(last_hidden_state=output, **{CACHE_KEY: context.cache}, **collector.as_tuples())
+        other_outputs: dict[str, Any] = {CACHE_KEY: context.cache, **collector.as_tuples()}
+        return KimiK3ModelOutput(last_hidden_state=output, **other_outputs)
 
     def follow_layers(self) -> None:
         """Bring the config and the layers' numbers up to date, if layers have been deleted, added or moved."""
@@ -308,10 +309,10 @@ class KimiK3WholeModel(KimiK3PreTrainedModel):
         self.post_init()
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "model":
-            value.vision_modules = self.base_model.vision_modules
-        if name in ("model", "lm_head"):  # A module that was also set here would be saved under two names.
-            setattr(self.language_model, name, value)
+        if name == "model":  # If these two were also set here, they would be saved under two names.
+            self.set_decoder(value)
+        elif name == "lm_head":
+            self.language_model.lm_head = value
         else:
             super().__setattr__(name, value)
         if name in ("vision_tower", "mm_projector"):  # The loader or PEFT may replace one of these later.
@@ -332,7 +333,8 @@ class KimiK3WholeModel(KimiK3PreTrainedModel):
         return self.base_model
 
     def set_decoder(self, decoder: KimiK3Model) -> None:
-        self.model = decoder
+        decoder.vision_modules = self.base_model.vision_modules
+        self.language_model.model = decoder
 
 
 class KimiK3ForConditionalGeneration(KimiK3GenerationMixin, KimiK3WholeModel):

@@ -30,7 +30,7 @@ def test_the_usual_ways_lead_into_the_whole_model(checkpoint):
 
     head = torch.nn.Linear(model.config.hidden_size, model.config.vocab_size, bias=False)
     model.lm_head = head
-    model.set_decoder(decoder)
+    model.model = decoder
     assert model.get_output_embeddings() is model.language_model.lm_head is head
     assert list(model.state_dict()) == names
 
