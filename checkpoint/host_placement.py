@@ -76,8 +76,9 @@ def plan_host_memory(
     if not (is_distributed and torch.accelerator.is_available()):  # Otherwise transformers puts these on the GPUs.
         unmovable = list(unmovable_weights(model, assignment, {part.name for part in movable}, request))
     weight_bytes = sum(weight.nbytes for weight in unmovable)
-    if is_distributed:
-        weight_bytes = weight_bytes * ranks_in_budget // world_size
+    if request.distribution is not None:
+        num_replicas = getattr(request.distribution.config, "dp_replicate_size", 1)  # Each has all the weights.
+        weight_bytes = weight_bytes * ranks_in_budget * num_replicas // world_size
         unmovable = [HostWeight(weight_bytes, None)]  # Each rank copies its own part.
     fixed_bytes = ranks_in_budget * working_bytes + weight_bytes
 
