@@ -4,8 +4,8 @@ python examples/qlora.py MODEL chats.jsonl OUT
 """
 
 import torch
-from common import choose_device_map, load_data, parse_arguments, train
-from peft import LoraConfig, get_peft_model
+from common import choose_device_map, load_data, lora_config, parse_arguments, train
+from peft import get_peft_model
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 args = parse_arguments(__doc__)
@@ -15,6 +15,5 @@ four_bits = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb
 model = AutoModelForCausalLM.from_pretrained(
     args.model, trust_remote_code=True, device_map=choose_device_map(), quantization_config=four_bits
 )
-lora_config = LoraConfig(r=16, lora_alpha=32, target_modules=args.targets, task_type="CAUSAL_LM")
-model = get_peft_model(model, lora_config)
+model = get_peft_model(model, lora_config(args, "CAUSAL_LM"))
 train(model, tokenizer, chats, args)

@@ -4,10 +4,15 @@ import contextlib
 import hashlib
 import json
 import re
+import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
 from urllib.parse import unquote, urlparse
+
+import pytest
+from huggingface_hub import close_session, constants, hf_api
+from transformers import dynamic_module_utils
 
 LARGE_SUFFIXES = (".safetensors", ".model")
 
@@ -144,3 +149,44 @@ def serving_hub(folder):
     with running_hub() as hub:
         hub.commit(folder)
         yield hub.endpoint
+
+
+def only_loopback(look_up):
+    def checked(host, *arguments, **options):
+        assert host == "127.0.0.1", "a request was about to leave for the real Hub"
+        return look_up(host, *arguments, **options)
+
+    return checked
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch, offline):
+    """An empty Hub on loopback, which this process uses with an empty `cache`, from an empty working folder."""
+    with running_hub() as hub:
+        hub.cache = tmp_path / "cache"
+        settings = {
+            "ENDPOINT": hub.endpoint,
+            "HUGGINGFACE_CO_URL_TEMPLATE": hub.endpoint + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": str(hub.cache),
+            "HF_HUB_OFFLINE": False,
+            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+            "HF_HUB_DISABLE_TELEMETRY": True,
+        }
+        for name, value in settings.items():
+            monkeypatch.setattr(constants, name, value)
+        monkeypatch.setattr(hf_api.api, "endpoint", hub.endpoint)
+        monkeypatch.setattr(socket, "getaddrinfo", only_loopback(socket.getaddrinfo))
+        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+        (tmp_path / "work").mkdir()
+        monkeypatch.chdir(tmp_path / "work")
+        close_session()
+        yield hub
+        close_session()
+
+
+@pytest.fixture
+def offline(tmp_path_factory, monkeypatch):
+    """Keeps this process, and TRL's telemetry, from the real Hub, and its copies of remote code out of the user's."""
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    # Python remembers where the copies' package lies, so all of a process's tests share one folder.
+    monkeypatch.setattr(dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path_factory.getbasetemp() / "modules"))

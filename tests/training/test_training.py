@@ -17,6 +17,8 @@ from kimi_k3.cli.main import main
 from kimi_k3.demo import MODEL
 from kimi_k3.training import loss
 
+pytestmark = pytest.mark.usefixtures("offline")
+
 TOKENIZER = TikTokenTokenizer.from_pretrained(MODEL)
 CHATS = [
     {"messages": [{"role": "user", "content": "Say " + "it " * n}, {"role": "assistant", "content": "No. " * (9 - n)}]}

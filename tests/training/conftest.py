@@ -1,0 +1,1 @@
+from small_hub import hub, offline  # noqa: F401
