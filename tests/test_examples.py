@@ -154,8 +154,8 @@ def test_grpo_makes_the_stories_about_a_fox(example):
 
     options = "--batch", 16, "--rate", 0.003, "--max-new-tokens", 12, "--no-thinking"
     adapter = example("grpo", [{"prompt": chat, "answer": "fox"}] * 8, *options)
-    assert share_of_foxes(load(MODEL)) < 0.2
-    assert share_of_foxes(PeftModel.from_pretrained(load(MODEL), adapter)) > 0.5
+    assert share_of_foxes(load(MODEL)) < 0.4
+    assert share_of_foxes(PeftModel.from_pretrained(load(MODEL), adapter)) > 0.8
 
 
 @pytest.mark.slow
