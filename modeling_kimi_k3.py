@@ -20,7 +20,7 @@ from .inference.prompt_images import PromptImages, VisionModules, encode_images,
 from .inference.runtime import Runtime, in_one_read_scope
 from .internals.torch import is_being_traced, is_hooked
 from .internals.transformers import CACHE_KEY
-from .network.decoder_layer import KimiK3DecoderLayer, last_positions
+from .network.decoder_layer import KimiK3DecoderLayer, call_layer, last_positions
 from .network.layer_order import renumber_layers
 from .network.layers import RMSNorm, mix_residuals, residual_scorer
 from .network.linear import projection
@@ -152,10 +152,9 @@ class KimiK3Model(KimiK3PreTrainedModel):
                 *residual_blocks, hidden_states = move_pass([*residual_blocks, hidden_states], layer.device)
                 layer_context = context.to(layer.device)
 
-            layer_input = hidden_states
-            hidden_states = layer(
-                layer_input, *residual_blocks, context=layer_context, num_kept=num_kept if layer is last_layer else 0
-            )
+            own_kept = num_kept if layer is last_layer else 0
+            streams = hidden_states, *residual_blocks
+            layer_input, hidden_states = call_layer(layer, streams, context=layer_context, num_kept=own_kept)
             if layer.opens_block:  # The layer has added this block only to its own list.
                 residual_blocks.append(layer_input)
             if is_hooked(layer.residual_state):

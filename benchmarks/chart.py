@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from typing import Any
 
 import matplotlib.pyplot as plt
 
@@ -9,7 +10,7 @@ ROOT = Path(__file__).resolve().parents[1]
 # A row has the task, our speed, llama.cpp's speed and the speed-up.
 TABLE_ROW = re.compile(r"^\| (?P<task>.+?) \| [\d.]+ \| [\d.]+ \| (?P<speedup>[\d.]+)× \|$", re.MULTILINE)
 # With a fixed salt and no date, the same table gives the same file.
-STYLE = {"svg.fonttype": "none", "svg.hashsalt": "speed", "font.family": "sans-serif"}
+STYLE: dict[Any, str] = {"svg.fonttype": "none", "svg.hashsalt": "speed", "font.family": "sans-serif"}
 METADATA = {"Date": None, "Creator": None}
 
 

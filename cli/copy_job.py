@@ -156,12 +156,17 @@ def shard_versions(path: Path, download: Download) -> list[list[int | str]]:
     return versions
 
 
+def is_same_source(description: Mapping[str, object], download: Download) -> bool:
+    """Tell whether an earlier result of `describe_source` was of these shards."""
+    earlier_shards = description.get("source")
+    if not isinstance(earlier_shards, dict) or len(earlier_shards) != len(download.shards):
+        return False
+    return all(earlier_shards.get(path.name) in shard_versions(path, download) for path in download.shards)
+
+
 def check_same_source(out: Path, earlier_job: Mapping[str, object], download: Download) -> None:
-    earlier_shards = earlier_job.get("source")
-    if isinstance(earlier_shards, dict) and len(earlier_shards) == len(download.shards):
-        is_unchanged = (earlier_shards.get(path.name) in shard_versions(path, download) for path in download.shards)
-        if all(is_unchanged):
-            return
+    if is_same_source(earlier_job, download):
+        return
     if "commit" in earlier_job:
         raise FileExistsError(
             f"{out} was begun from other shards. Give their Hub id with --revision {earlier_job['commit']}, "

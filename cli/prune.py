@@ -12,12 +12,13 @@ from pathlib import Path
 
 import torch
 
+from ..chat.settings_files import read_settings
 from ..checkpoint.matching import StoredTensors
 from ..evaluation.expert_choice import KeptExperts, checked_choice, choose_experts, expert_counts, pruned_settings
 from ..evaluation.expert_scores import ExpertScores, hash_samples, score_experts
 from ..evaluation.samples import Sample
 from ..offload.budget import format_bytes
-from .copy_job import CopyJob, Shards, total_size
+from .copy_job import CopyJob, Shards, describe_source, is_same_source, total_size
 from .long_runs import load_for_batches, load_tokenizer, read_and_describe, try_loading
 from .shard_copy import ShardCopy
 from .source import check_device
@@ -42,7 +43,7 @@ def prune(args: argparse.Namespace) -> None:
 
     if args.scores is not None:
         scores_path = Path(args.scores).expanduser()
-        scores = ExpertScores.load(scores_path)
+        scores = read_earlier_scores(scores_path, job, args.keep)
         job.set_options({"keep": args.keep}, {"scores": hashlib.sha256(scores_path.read_bytes()).hexdigest()})
     else:
         tokenizer = load_tokenizer(job.source)
@@ -93,7 +94,19 @@ def calibrate(job: CopyJob, samples: Sequence[Sample], first_experts: KeptExpert
     job.begin(job.download, output_bytes)
     with contextlib.closing(load_for_batches(job.source, **options)) as model:
         scores = score_experts(model, samples, job.out / PROGRESS_FILE, args.batch_tokens)
-    scores.save(job.out / SCORES_FILE)
+    scores.save(job.out / SCORES_FILE, **describe_source(job.download))
+
+
+def read_earlier_scores(path: Path, job: CopyJob, num_kept: int) -> ExpertScores:
+    """Read scores, and raise if they name another source. Those of the same shape would prune the wrong experts."""
+    scores = ExpertScores.load(path)
+    choose_experts(scores, num_kept, job.config)  # Other shapes have the clearer error.
+    notes = read_settings(path)
+    if "source" in notes and not is_same_source(notes, job.download):
+        raise ValueError(
+            f'{path} was made from shards of other sizes or times. To use it all the same, remove its key "source"'
+        )
+    return scores
 
 
 def warn_of_idle_experts(scores: ExpertScores) -> None:

@@ -13,6 +13,7 @@ from torch import Tensor
 from tqdm import tqdm
 from transformers import PreTrainedModel
 
+from ..internals import peft
 from ..network.sequences import PassContext
 from ..offload.budget import AMPLE_CHUNK_TOKENS
 from ..training.loss import IGNORE_INDEX
@@ -59,6 +60,22 @@ class Batch(NamedTuple):
             return_dict=True,
         )
         return output.last_hidden_state
+
+
+@contextlib.contextmanager
+def evaluating(*models: PreTrainedModel) -> Iterator[None]:
+    """Turn dropout off for a while. Refuse a model whose adapter lies outside the layers that a batch runs."""
+    for model in models:
+        if peft.adds_virtual_tokens(model):
+            raise ValueError("A model with prompt tuning or P-tuning cannot be evaluated, since samples are packed")
+    modes = {module: module.training for model in models for module in model.modules()}
+    try:
+        for model in models:
+            model.eval()
+        yield
+    finally:
+        for module, is_training in modes.items():
+            module.training = is_training
 
 
 def labels_of(sample: Sample) -> list[int]:

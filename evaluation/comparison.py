@@ -12,7 +12,16 @@ from transformers import PreTrainedModel
 from ..checkpoint.memory_report import matrix_on_disk
 from ..offload.budget import FLOAT32_BYTES
 from ..training.loss import IGNORE_INDEX
-from .batches import Batch, check_samples, count_tokens, counting_layers, labels_of, pack_rows, rows_per_batch
+from .batches import (
+    Batch,
+    check_samples,
+    count_tokens,
+    counting_layers,
+    evaluating,
+    labels_of,
+    pack_rows,
+    rows_per_batch,
+)
 from .samples import Sample
 
 LOGITS_AT_A_TIME = 1 << 22
@@ -47,7 +56,8 @@ def compare_models(
     batch_size = min(rows_per_batch(model, rows, batch_tokens) for model in models)
 
     totals = torch.zeros(4, dtype=torch.float64)
-    with tqdm(desc="Comparing", total=2 * count_tokens(samples), unit=" tokens", delay=1, smoothing=0) as bar:
+    bar = tqdm(desc="Comparing", total=2 * count_tokens(samples), unit=" tokens", delay=1, smoothing=0)
+    with bar, evaluating(*models):
         for start in range(0, len(rows), batch_size):
             totals += compare_batch(models, Batch.of(rows[start : start + batch_size]), bar)
     means = totals / num_tokens

@@ -23,7 +23,7 @@ from ..network.expert_modules import DOWN
 from ..network.moe import LatentMoE
 from ..network.watched_experts import Adapters
 from ..weights.waves import RoutedTokens, Wave
-from .batches import Batch, check_samples, count_tokens, counting_layers, pack_rows, rows_per_batch
+from .batches import Batch, check_samples, count_tokens, counting_layers, evaluating, pack_rows, rows_per_batch
 from .samples import Sample
 
 
@@ -104,7 +104,7 @@ def score_experts(
     title = f"Calibrating in {len(starts):,} x {batch_size:,} rows"
     tokens_done = sum(map(count_tokens, rows[:rows_done]))
     bar = tqdm(desc=title, total=count_tokens(samples), initial=tokens_done, unit=" tokens", delay=1, smoothing=0)
-    with bar, tallying(moes, scores):
+    with bar, evaluating(model), tallying(moes, scores):
         for start in starts:
             own_rows = rows[start : start + batch_size]
             with counting_layers(model, bar, sum(map(count_tokens, own_rows))):

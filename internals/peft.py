@@ -65,6 +65,11 @@ def has_peft_config(model: nn.Module) -> bool:
     return hasattr(model, "peft_config")
 
 
+def adds_virtual_tokens(model: nn.Module) -> bool:
+    """Tell whether this is a `PeftModel` whose active adapter is of a kind such as prompt tuning."""
+    return hasattr(model, "active_peft_config") and model.active_peft_config.is_prompt_learning  # type: ignore[union-attr]
+
+
 def register_default_targets(model_type: str, targets: list[str]) -> None:
     """Let `LoraConfig()` work without `target_modules`, if PEFT is imported. Importing it would slow every start."""
     peft = sys.modules.get("peft")

@@ -10,6 +10,8 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ..configuration_kimi_k3 import MLA, KimiK3TextConfig
+from ..internals.torch import forward_pre_hooks
+from ..internals.user_code import is_known_code
 from .kda import KimiDeltaAttention
 from .layers import MLP, RMSNorm, read_residuals, residual_scorer
 from .linear import OpsModule
@@ -22,6 +24,17 @@ from .sequences import PassContext, Sequences
 def last_positions(streams: Sequence[Tensor], count: int) -> list[Tensor]:
     """Cut tensors `[batch, tokens, ...]` to their last `count` positions. A count of 0 keeps them all."""
     return [stream[:, -count:] for stream in streams] if count else list(streams)
+
+
+def call_layer(layer: nn.Module, streams: Sequence[Tensor], **kwargs: Any) -> tuple[Tensor, Tensor]:
+    """Return the running sum that a layer took, which a user's hook may have changed, and the one that it gave."""
+    pre_hooks = forward_pre_hooks(layer)
+    if not pre_hooks or all(map(is_known_code, pre_hooks.values())):
+        return streams[0], layer(*streams, **kwargs)
+    taken = []
+    with layer.register_forward_pre_hook(lambda _, inputs: taken.append(inputs[0])):  # This runs after the others.
+        output = layer(*streams, **kwargs)
+    return taken[0], output
 
 
 class ResidualState(nn.Module):

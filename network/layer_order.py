@@ -19,8 +19,11 @@ def unwrap_layers(modules: Sequence[nn.Module]) -> list[KimiK3DecoderLayer]:
     for index, module in enumerate(modules):
         # A layer of another copy of this code has another class, so it is recognised by its attribute.
         found = [inner for inner in module.modules() if "opens_block" in vars(inner)]
-        if len(found) != 1:
-            raise ValueError(f"layers[{index}] is a {type(module).__name__}. To skip a layer, delete it from the list")
+        if len(found) != 1 or not hasattr(module, "opens_block"):
+            raise ValueError(
+                f"layers[{index}] is a {type(module).__name__}, which lacks a decoder layer's attributes. To change a "
+                "layer's output, use a forward hook. To skip a layer, delete it from the list"
+            )
         if found[0] in layers:
             raise ValueError(
                 f"layers[{index}] is the same module as an earlier layer, and each needs its own place in the cache. "

@@ -9,7 +9,7 @@ from ..configuration_kimi_k3 import KimiK3TextConfig
 from ..internals.torch import is_hooked
 from ..ops.dispatch import Ops
 from ..ops.reference import blend
-from .linear import OpsModule, PackedLinear, is_unmodified, matrix_of, project, projection
+from .linear import OpsModule, PackedLinear, floor_dora_norms, is_unmodified, matrix_of, project, projection
 
 
 def is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
@@ -104,6 +104,7 @@ def mix_residuals(candidates: Sequence[Tensor], norm: RMSNorm | None, query: nn.
         return candidates[-1]
     if is_plain_scorer(norm, query):
         return norm.ops.mix_residuals(candidates, norm.weight, query.weight, norm.eps)
+    floor_dora_norms(query)  # PEFT does not tell the model of an adapter that comes after the first.
     scores = [query(norm(candidate).to(query.weight.dtype)) for candidate in candidates]
     return blend(candidates, scores)
 

@@ -18,6 +18,9 @@ from ..weights.packed_tensor import state_tensors
 from ..weights.virtual_tensor import VirtualTensor, in_memory
 
 HOW_TO_MERGE = "Use model.merge_adapters(), which checks what rounding would do to it"
+# DoRA divides each row of a weight by its norm, and a residual scorer may be all zeros. With this floor such a row
+# starts unchanged and can still learn. It is a power of two, which every dtype holds exactly.
+LEAST_DORA_NORM = 2.0**-20
 
 
 class OpsModule(nn.Module):
@@ -254,6 +257,12 @@ def is_unmodified(linear: nn.Module) -> bool:
 def matrix_of(linear: nn.Linear) -> Tensor | PackedMatrix:
     """Return a projection's weight in the form that the ops take."""
     return linear.packed_matrix() if isinstance(linear, PackedLinear) else linear.weight
+
+
+def floor_dora_norms(linear: nn.Module) -> None:
+    """Keep any DoRA adapters on a projection from dividing by zero. This may be done any number of times."""
+    for magnitude in peft.dora_magnitudes(linear):
+        peft.set_least_norm(magnitude, LEAST_DORA_NORM)
 
 
 def plain_lora_factors(linear: nn.Module) -> list[peft.LoraFactors] | None:

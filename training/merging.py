@@ -101,7 +101,8 @@ def merge_adapters(model: PreTrainedModel, allow_rounding: bool) -> None:
     merges = plan_merges(model)
     if not allow_rounding:
         check_rounding(merges)
-    for merge in merges:
+    unshare(find_shared_weights(model))
+    for merge in plan_merges(model):  # The first plan may hold weights that were shared.
         merged = []
         for index, matrix in enumerate(merge.matrices):
             values = float_values(matrix)
@@ -109,6 +110,26 @@ def merge_adapters(model: PreTrainedModel, allow_rounding: bool) -> None:
         merge.store(merged)
     peft.remove_adapters(model)
     forget_own_adapter(model)
+
+
+def find_shared_weights(model: PreTrainedModel) -> list[tuple[nn.Module, str]]:
+    """List the weights, by module and name, that an earlier layer has too, as after PEFT's `layer_replication`."""
+    seen: set[int] = set()
+    shared = []
+    for module in model.base_model.layers.modules():
+        for name, weight in module.named_parameters(recurse=False):
+            if id(weight) in seen:
+                shared.append((module, name))
+            seen.add(id(weight))
+    return shared
+
+
+def unshare(weights: list[tuple[nn.Module, str]]) -> None:
+    """Give each module a copy of its own, since its adapter's merge must not reach the others. The list is emptied."""
+    while weights:
+        module, name = weights.pop()
+        weight = module.get_parameter(name)
+        setattr(module, name, nn.Parameter(weight.detach().clone(), weight.requires_grad))
 
 
 def plan_merges(model: PreTrainedModel) -> list[Merge]:

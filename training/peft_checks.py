@@ -1,4 +1,4 @@
-"""Refusing what PEFT would do wrongly, or leave undone without a word, on packed or narrow weights."""
+"""Refusing or mending what PEFT would do wrongly, or leave undone without a word, on packed or narrow weights."""
 
 import functools
 from collections.abc import Iterator, Mapping
@@ -9,13 +9,10 @@ from torch import Tensor, nn
 from ..internals import peft
 from ..network.expert_lora import HOW_TO_ADAPT, AdapterSite, refuse_merge
 from ..network.experts import PackedExperts
-from ..network.linear import PackedLinear
-from .merging import check_changes, float_values
+from ..network.linear import PackedLinear, floor_dora_norms
+from .merging import check_changes, find_shared_weights, float_values, unshare
 
 DEFAULT_LORA_TARGETS = ["q_proj", "v_proj", "q_b_proj", "kv_a_proj_with_mqa"]  # Queries and values, as for Llama.
-# DoRA divides each row of a weight by its norm, and a residual scorer may be all zeros. With this floor such a row
-# starts unchanged and can still learn. It is a power of two, which every dtype holds exactly.
-LEAST_DORA_NORM = 2.0**-20
 
 
 def check_target_parameters(peft_configs: Mapping[str, object]) -> None:
@@ -40,16 +37,16 @@ def check_modules_to_save(model: nn.Module) -> None:
 def prepare_layers(model: nn.Module) -> None:
     """Mend or guard PEFT's layers in a model. This may be done any number of times."""
     layers = list(peft.peft_layers(model).values())
-    guard_merging(layers)
+    if layers:
+        guard_merging(layers, find_shared_weights(model))
     for layer in layers:
-        for magnitude in peft.dora_magnitudes(layer):
-            peft.set_least_norm(magnitude, LEAST_DORA_NORM)
+        floor_dora_norms(layer)
 
 
-def guard_merging(layers: list[peft.PeftLayer]) -> None:
+def guard_merging(layers: list[peft.PeftLayer], shared_weights: list[tuple[nn.Module, str]]) -> None:
     """If PEFT cannot merge some layer, make it refuse at the first, or half of the adapter would be gone by then."""
     has_packed_base = any(isinstance(peft.base_layer(layer), AdapterSite | PackedLinear) for layer in layers)
-    guard = RoundingGuard(layers)
+    guard = RoundingGuard(layers, shared_weights)
     for layer in layers:
         peft.replace_merge(layer, refuse_merge if has_packed_base else functools.partial(guard.merge, layer))
 
@@ -57,14 +54,16 @@ def guard_merging(layers: list[peft.PeftLayer]) -> None:
 class RoundingGuard:
     """Measures the rounding in all the layers when PEFT, which merges them one by one, comes to the first."""
 
-    def __init__(self, layers: list[peft.PeftLayer]) -> None:
+    def __init__(self, layers: list[peft.PeftLayer], shared_weights: list[tuple[nn.Module, str]]) -> None:
         self.layers = layers
+        self.shared_weights = shared_weights
         self.cleared: set[peft.PeftLayer] = set()  # These have passed the check, and are yet to be merged.
 
     def merge(self, layer: peft.PeftLayer, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
         if layer not in self.cleared:
             with torch.no_grad():
                 check_changes(self.changes(adapter_names))
+            unshare(self.shared_weights)
             self.cleared = set(self.layers)
         self.cleared.remove(layer)
         peft.merge_layer(layer, safe_merge, adapter_names)

@@ -176,6 +176,8 @@ def test_saved_scores_serve_another_size(run, pruned_demo, tmp_path):
     assert run("prune", "demo", tmp_path / "out", "--keep", 4, *scores)[0] == 0
     assert all(len(own) == 4 and {*own} < {*kept_in(pruned_demo)[i]} for i, own in kept_in(tmp_path / "out").items())
     assert "other numbers of experts" in run("prune", pruned_demo, tmp_path / "again", "--keep", 4, *scores)[2]
+    load(MODEL).save_pretrained(tmp_path / "other")
+    assert "made from shards of other" in run("prune", tmp_path / "other", tmp_path / "again", "--keep", 4, *scores)[2]
 
 
 @pytest.mark.slow

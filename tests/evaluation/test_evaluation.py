@@ -6,6 +6,7 @@ import math
 import pytest
 import torch
 from helpers import assert_equal, load, logits, min_budget, random_ids
+from peft import LoraConfig, PromptTuningConfig, get_peft_model
 
 from kimi_k3 import (
     ExpertScores,
@@ -188,3 +189,14 @@ def test_text_stays_text_and_chats_keep_their_labels(tokenizer, tmp_path):
         (tmp_path / "a.txt").write_bytes(contents)
         with pytest.raises(ValueError, match=words):
             read_samples(tmp_path / "a.txt", tokenizer)
+
+
+def test_an_adapter_counts_without_its_dropout_or_is_refused(short):
+    config = LoraConfig(target_modules=["o_proj"], init_lora_weights=False, lora_dropout=0.5)
+    plain, adapted = load(short), get_peft_model(load(short), config).train()
+    result = compare_models(plain, adapted, SAMPLES)
+    assert all(module.training for module in adapted.modules())
+    assert result.kl_divergence > 0.01 and result == compare_models(plain, adapted.eval(), SAMPLES)
+    tuned = get_peft_model(load(short), PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
+    with pytest.raises(ValueError, match="prompt tuning"):
+        compare_models(plain, tuned, SAMPLES)

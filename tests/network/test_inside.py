@@ -152,6 +152,16 @@ def test_the_whole_state_after_any_layer_restores_the_clean_logits(folder):
             assert_equal(logits(model, IDS.flip(1)), clean)
 
 
+@pytest.mark.parametrize("index", [3, 4])
+def test_changing_a_layers_input_equals_changing_the_output_before_it(checkpoint, index):
+    model, shift = load(checkpoint(**SHORT)), torch.linspace(-1, 1, 128)
+    layers = model.base_model.layers
+    with layers[index - 1].register_forward_hook(lambda _, __, output: output + shift):
+        expected = logits(model, IDS)
+    with layers[index].register_forward_pre_hook(lambda _, inputs: (inputs[0] + shift, *inputs[1:])):
+        assert_equal(logits(model, IDS), expected)
+
+
 def test_a_hook_on_the_state_counts_in_replayed_decoding(checkpoint):
     model = load(checkpoint(**SHORT))
     before = greedy(model, IDS)
@@ -213,13 +223,18 @@ def test_saving_straight_after_cutting_the_list(checkpoint, tmp_path):
     assert_equal(logits(load(tmp_path), IDS), logits(model, IDS))
 
 
-def test_pefts_layer_replication(folder, tmp_path):
+@pytest.mark.parametrize("merge", ["merge_and_unload", "merge_adapters"])
+@pytest.mark.mostly_slow
+def test_pefts_layer_replication(folder, tmp_path, merge):
     config = LoraConfig(layer_replication=[(0, 4), (1, 4)], target_modules=["o_proj"], init_lora_weights=False)
     model = get_peft_model(load(folder), config)
     assert [layer.layer_idx for layer in model.get_base_model().base_model.layers] == list(range(7))
     assert_cache_changes_nothing(model)
     model.save_pretrained(tmp_path)
-    assert_equal(logits(PeftModel.from_pretrained(load(folder), tmp_path), IDS), logits(model, IDS))
+    expected = logits(model, IDS)
+    assert_equal(logits(PeftModel.from_pretrained(load(folder), tmp_path), IDS), expected)
+    getattr(model, merge)().save_pretrained(tmp_path / "merged")
+    assert_equal(logits(load(tmp_path / "merged"), IDS), expected)
 
 
 def test_an_edit_that_cannot_be_followed_is_an_error(checkpoint, tmp_path):

@@ -41,6 +41,14 @@ def test_dora_learns_although_a_weight_is_zero(folder, tmp_path):
     assert merged.base_model.layers[2].mlp_res_proj.weight.any()
 
 
+def test_dora_as_a_second_adapter():
+    model = get_peft_model(load(MODEL), LoraConfig())
+    expected = logits(model, IDS)
+    model.add_adapter("second", LoraConfig(target_modules="all-linear", use_dora=True))
+    model.set_adapter("second")
+    assert_equal(logits(model, IDS), expected)
+
+
 @pytest.mark.mostly_slow
 def test_each_row_equals_its_adapter_alone(folder):
     torch.manual_seed(0)
