@@ -17,6 +17,8 @@ from kimi_k3.demo import MODEL
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT / "tests" / "checkout"), os.getenv("PYTHONPATH")]))
 # Processes with a Hub cache of their own still share the compiled kernels.
 os.environ.setdefault("HF_ASSETS_CACHE", constants.HF_ASSETS_CACHE)
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL's trainers would report each start.
+constants.HF_HUB_DISABLE_TELEMETRY = True
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 if "PYTEST_XDIST_WORKER" in os.environ:  # threads that spin for a core would make every worker several times slower
