@@ -16,12 +16,14 @@ from .chat.backend import build_backend
 from .chat.chat_format import END_OF_MESSAGE, Segment, image_parts, render_prompt
 from .chat.decoded_text import TextWithIds
 from .chat.encodings import LazyEncodings, read_text_rows
+from .chat.format_detection import K3_MARKERS, STUB_TEMPLATE, adopt_templates, writes_k3_markers
+from .chat.jinja_format import JinjaFormat
 from .chat.messages import Conversations, Message, as_batch, is_batch
 from .chat.options import PADDING_OPTIONS, Tool, read_chat_options, tool_schemas
-from .chat.readable_text import ReadableText
+from .chat.readable_text import REASONING_END, ReadableText
 from .chat.reply_parser import PlainReplyParser, ReplyParser
 from .chat.splitting import SPLIT_PATTERN, compile_token_pattern
-from .chat.templates import K3_MARKERS, STUB_TEMPLATE, TEMPLATE_FILE, JinjaFormat, adopt_templates, writes_k3_markers
+from .chat.templates import TEMPLATE_FILE
 from .chat.text_encoder import TextEncoder
 from .chat.tokenizer_files import TOKENIZER_CONFIG_FILE, find_stale_templates, read_tokenizer_files
 from .chat.vocabulary import (
@@ -134,6 +136,7 @@ class TikTokenTokenizer(TokenizerWithBackend):
         """The same vocabulary as a Rust tokenizer, for other libraries. It is built when it is first asked for."""
         if self._backend is None:
             self._backend = build_backend(self._ranks, self._added_tokens_encoder, self._find_special_ids())
+        self._backend.encode_special_tokens = self.split_special_tokens
         return self._backend
 
     def __getstate__(self) -> dict[str, Any]:
@@ -257,7 +260,8 @@ class TikTokenTokenizer(TokenizerWithBackend):
             pieces = [self._token_bytes[token_id] for token_id in token_ids]
             has_lost_markup = False
         text = b"".join(pieces).decode(errors="replace")
-        if has_lost_markup or self._quotes_added_token(text, itertools.compress(token_ids, pieces)):
+        is_ambiguous = has_lost_markup or REASONING_END in text
+        if is_ambiguous or self._quotes_added_token(text, itertools.compress(token_ids, pieces)):
             return TextWithIds.create(text, token_ids, [len(piece) for piece in pieces])
         return text
 
@@ -375,6 +379,7 @@ class TikTokenTokenizer(TokenizerWithBackend):
         if is_batched and kwargs.get("image_prompts") is not None:
             raise ValueError("image_prompts belong to one conversation, and cannot be passed with a batch")
         kwargs.pop("add_special_tokens", None)  # This tokenizer has none to add.
+        kwargs |= kwargs.pop("processor_kwargs", None) or {}  # TRL passes these to a tokenizer too.
         padding_options = {"padding": padding, "truncation": truncation, "max_length": max_length}
         padding_options |= {key: kwargs.pop(key) for key in PADDING_OPTIONS if key in kwargs}
         padding_options |= tokenizer_kwargs or {}
@@ -473,6 +478,7 @@ class TikTokenTokenizer(TokenizerWithBackend):
         if tools and not self.has_k3_replies:
             raise ValueError("tool calls can be parsed only in Kimi-K3's chat format, and this checkpoint has another")
         replies, is_batched = self._to_id_rows(response)
+        texts = list(response) if is_batched else [response]
         prefixes, _ = self._to_id_rows(prefix)
         if len(prefixes) == 1:
             prefixes = prefixes * len(replies)
@@ -480,12 +486,23 @@ class TikTokenTokenizer(TokenizerWithBackend):
             raise ValueError(f"there are {len(replies)} replies but {len(prefixes)} prefixes")
 
         messages = []
-        for prefix_ids, reply_ids in zip(prefixes, replies, strict=True):
+        for prefix_ids, reply_ids, text in zip(prefixes, replies, texts, strict=True):
             parser = self.reply_parser(prefix_ids)
             parser.feed(reply_ids)
             parser.finish()
+            if self._has_lost_markup(text) and REASONING_END in parser.message.get("reasoning_content", ""):
+                raise ValueError(
+                    f"the reply has {REASONING_END} in place of its markup, as text for reading does. "
+                    "Pass its ids, or decode it without skip_special_tokens"
+                )
             messages.append(parser.message)
         return messages if is_batched else messages[0]
+
+    def _has_lost_markup(self, reply: object) -> bool:
+        """Tell whether a reply looks like text for reading that no longer remembers its ids."""
+        if not isinstance(reply, str) or isinstance(reply, TextWithIds):
+            return False
+        return REASONING_END in reply and not any(marker in reply for marker in K3_MARKERS)
 
     def _to_id_rows(self, texts_or_ids: TextsOrIds | None) -> tuple[list[list[int]], bool]:
         """Return a list of ids for each row of the input, and whether the input was a batch."""

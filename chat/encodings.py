@@ -4,6 +4,7 @@ transformers reads all of these from `Encoding` objects. Ours hold tiktoken's id
 truncates, joins and pads them.
 """
 
+import copy
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from tokenizers import Encoding, Tokenizer, models, processors
 from transformers import BatchEncoding, PreTrainedTokenizerBase
 
 from ..internals.tokenizers import make_encoding
-from .text_encoder import TextEncoder
+from .text_encoder import LocatedToken, TextEncoder
 
 Text = str | tuple[str, ...]  # This is a whole text, or its words.
 
@@ -77,6 +78,7 @@ class LazyEncodings(Sequence[Encoding]):
         self._texts = texts
         self._encoder = encoder
         self._options = dict(options)
+        self._truncate_ids = tokenizer.truncate_sequences
         self._input_names = tokenizer.model_input_names
         self._truncation_side = tokenizer.truncation_side
         self._padding_side = options.get("padding_side") or tokenizer.padding_side
@@ -94,9 +96,13 @@ class LazyEncodings(Sequence[Encoding]):
         """Pickle as a plain list, so that a result does not take the vocabulary along."""
         return list, (self._encodings,)
 
+    @property
+    def is_built(self) -> bool:
+        return "_encodings" in vars(self)
+
     def attach_to(self, columns: BatchEncoding) -> BatchEncoding:
         """Return the same columns in a result that has `word_ids`, `char_to_token` and the like."""
-        return BatchEncoding(columns.data, self, n_sequences=len(self._texts.rows[0]))
+        return _LazyBatch(columns.data, self, n_sequences=len(self._texts.rows[0]))
 
     def to_batch(self) -> BatchEncoding:
         """Return the call's whole result. With `return_overflowing_tokens`, each window of a text is a row."""
@@ -125,43 +131,76 @@ class LazyEncodings(Sequence[Encoding]):
 
     @functools.cached_property
     def _encodings(self) -> list[Encoding]:
-        joiner = Tokenizer(models.BPE())  # Truncating and joining need no vocabulary.
+        joiner = Tokenizer(models.BPE())  # Joining needs no vocabulary.
         joiner.post_processor = processors.ByteLevel(trim_offsets=False)
-        strategy = self._options["truncation_strategy"]
-        if strategy != "do_not_truncate":
-            joiner.enable_truncation(
-                self._options["max_length"],
-                stride=self._check_stride(),
-                strategy=strategy.value,
-                direction=self._truncation_side,
-            )
-        encodings = []
-        for row in self._texts.rows:
-            pair = self._encode(row[1]) if len(row) == 2 else None
-            encodings.append(joiner.post_process(self._encode(row[0]), pair))
+        encodings = [joiner.post_process(*self._encode_row(row)) for row in self._texts.rows]
         if self._is_padded:
             length = self._padded_length(encodings)
             for encoding in encodings:
                 encoding.pad(length, direction=self._padding_side, **self._pad_token)
         return encodings
 
-    def _check_stride(self) -> int:
-        stride = self._options.get("stride") or 0
-        if stride and stride >= self._options["max_length"]:
-            raise ValueError(f"stride={stride} must be less than max_length={self._options['max_length']}")
-        return stride
+    def _encode_row(self, row: Sequence[Text]) -> list[Encoding]:
+        """Return the truncated encoding of each of a row's texts."""
+        texts = [self._locate(text) for text in row]
+        has_windows = self._options.get("return_overflowing_tokens")
+        stride = (self._options.get("stride") or 0) if has_windows else 0
+        encodings = []
+        for tokens, length in zip(texts, self._kept_lengths(texts), strict=True):
+            if not has_windows or length == len(tokens):
+                start = len(tokens) - length if self._truncation_side == "left" else 0
+                encodings.append(_to_encoding(tokens[start : start + length]))
+            elif 0 <= stride < length:
+                encodings.append(_to_encoding(tokens))
+                encodings[-1].truncate(length, stride, self._truncation_side)
+            else:
+                raise ValueError(
+                    f"stride={stride} must be less than the {length} tokens that "
+                    f"max_length={self._options['max_length']} leaves for the text that is cut into windows"
+                )
+        return encodings
 
-    def _encode(self, text: Text) -> Encoding:
-        tokens = self._encoder.locate(text) if isinstance(text, str) else self._encoder.locate_words(text)
-        return make_encoding(
-            token_ids=[token.token_id for token in tokens],
-            tokens=[token.spelling for token in tokens],
-            offsets=[token.offsets for token in tokens],
-            word_ids=[token.word_id for token in tokens],
+    def _kept_lengths(self, rows: Sequence[Sequence[object]]) -> list[int]:
+        """Ask the rule that truncates the call's ids. The tokenizers library has another one for pairs."""
+        strategy = self._options["truncation_strategy"]
+        max_length = self._options.get("max_length")
+        lengths = [len(row) for row in rows]
+        if strategy == "do_not_truncate" or not max_length:
+            return lengths
+        kept = self._truncate_ids(
+            *([0] * length for length in lengths),
+            num_tokens_to_remove=sum(lengths) - max_length,
+            truncation_strategy=strategy,
         )
+        return [len(ids or ()) for ids in kept[: len(rows)]]
+
+    def _locate(self, text: Text) -> Sequence[LocatedToken]:
+        return self._encoder.locate(text) if isinstance(text, str) else self._encoder.locate_words(text)
 
     def _padded_length(self, encodings: Sequence[Encoding]) -> int:
         is_fixed = self._options["padding_strategy"] == "max_length"
         length = self._options["max_length"] if is_fixed else max(map(len, encodings))
         multiple = self._options.get("pad_to_multiple_of") or 1
         return length + -length % multiple
+
+
+class _LazyBatch(BatchEncoding):
+    """A result that can be stored or copied without making its encodings."""
+
+    def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
+        """Pickle as transformers' own class, with the encodings only if they have been made."""
+        if isinstance(self.encodings, LazyEncodings) and not self.encodings.is_built:
+            return BatchEncoding, (self.data,)
+        return BatchEncoding, (self.data, self.encodings)
+
+    def __deepcopy__(self, memo: dict[int, object]) -> "_LazyBatch":
+        return _LazyBatch(copy.deepcopy(self.data, memo), self.encodings, n_sequences=self.n_sequences)
+
+
+def _to_encoding(tokens: Sequence[LocatedToken]) -> Encoding:
+    return make_encoding(
+        token_ids=[token.token_id for token in tokens],
+        tokens=[token.spelling for token in tokens],
+        offsets=[token.offsets for token in tokens],
+        word_ids=[token.word_id for token in tokens],
+    )

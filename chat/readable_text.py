@@ -23,7 +23,8 @@ from .reply_parser import ARGUMENT_TAGS, KNOWN_TAGS, ReplyParser
 _TAG = re.compile("|".join(KNOWN_TAGS).encode())
 _ROLE = re.compile(rb' role="([^"]*)"')
 _TAGS_WITH_ATTRIBUTES = ("message", "call", *ARGUMENT_TAGS)
-_PLAIN_TAGS = {(OPEN, "think"): b"<think>", (CLOSE, "think"): b"</think>", (OPEN, "call"): b"<tool_call>"}
+REASONING_END = "</think>"
+_PLAIN_TAGS = {(OPEN, "think"): b"<think>", (CLOSE, "think"): REASONING_END.encode(), (OPEN, "call"): b"<tool_call>"}
 _CALL_END = b"</tool_call>"
 
 
@@ -116,7 +117,8 @@ class ReadableText:
         if role is None:
             return b""
         if self._call_start is None:
-            previous = next(filter(None, reversed(self.pieces[:position])), b"\n")
+            earlier = (self.pieces[index] for index in reversed(range(position)))
+            previous = next(filter(None, earlier), b"\n")
         else:
             previous = _CALL_END
         line_break = b"" if previous.endswith(b"\n") else b"\n"

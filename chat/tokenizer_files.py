@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from ..files.staging import is_present
+from .format_detection import is_k3_format
 from .settings_files import find_settings, read_as_transformers, read_settings
-from .templates import JSON_TEMPLATE_FILE, NAMED_TEMPLATES, TEMPLATE_FILE, check_template, is_k3_format, read_template
+from .templates import JSON_TEMPLATE_FILE, NAMED_TEMPLATES, TEMPLATE_FILE, check_template, read_template
 
 TOKENIZER_CONFIG_FILE = "tokenizer_config.json"
 TOKEN_LIST_FILES = ("added_tokens.json", "special_tokens_map.json")

@@ -6,7 +6,8 @@ import pickle
 import random
 
 import pytest
-from transformers import PreTrainedTokenizerFast
+import torch
+from transformers import BatchEncoding, PreTrainedTokenizerFast
 
 from kimi_k3 import TikTokenTokenizer
 from kimi_k3.demo import MODEL
@@ -157,5 +158,38 @@ def test_pickles_hold_no_more_than_they_need():
     before = pickle.dumps(tokenizer)
     assert tokenizer.backend_tokenizer.encode("a").ids == [ord("a")]
     assert pickle.dumps(tokenizer) == before
-    result = pickle.dumps(tokenizer("a b"))
-    assert b"kimi" not in result and pickle.loads(result).word_ids() == [0, 1]
+    result = tokenizer("a b")
+    assert pickle.loads(pickle.dumps(result)).encodings is None
+    assert copy.deepcopy(result).word_ids() == result.word_ids() == [0, 1]
+    stored = pickle.dumps(result)
+    assert b"kimi" not in stored and pickle.loads(stored).word_ids() == [0, 1]
+
+
+def test_a_saved_result_loads_safely(demo, tmp_path):
+    torch.save(demo(PAIRS[0], return_tensors="pt"), tmp_path / "inputs.pt")
+    with torch.serialization.safe_globals([BatchEncoding]):
+        assert torch.load(tmp_path / "inputs.pt").input_ids.tolist() == [demo.encode(PAIRS[0])]
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("strategy", ["longest_first", "only_first", "only_second"])
+def test_truncated_pairs_have_the_same_ids_everywhere(demo, monkeypatch, side, strategy):
+    monkeypatch.setattr(demo, "truncation_side", side)
+    for first, second, limit in itertools.product(["a b", "a b c d e"], ["f g", "f g h i", "", None], range(1, 8)):
+        options = {"truncation": strategy, "max_length": limit, "return_token_type_ids": True}
+        result = demo(first, second, **options)
+        with_offsets = demo(first, second, return_offsets_mapping=True, **options)
+        assert result.input_ids == result[0].ids == with_offsets.input_ids
+        assert result.token_type_ids == with_offsets.token_type_ids
+
+
+@pytest.mark.parametrize(("limit", "stride"), [(8, 3), (5, 0)])
+def test_a_stride_must_fit_beside_the_other_text(demo, limit, stride):
+    options = {"truncation": "only_second", "max_length": limit, "stride": stride, "return_overflowing_tokens": True}
+    with pytest.raises(ValueError, match=f"less than the {stride} tokens"):
+        demo("a b c d e", PAIRS[0], **options)
+
+
+def test_the_backend_splits_special_tokens_if_the_tokenizer_does():
+    tokenizer = TikTokenTokenizer.from_pretrained(MODEL, split_special_tokens=True)
+    assert tokenizer.backend_tokenizer.encode("[EOS]").ids == tokenizer.encode("[EOS]") != [tokenizer.eos_token_id]

@@ -77,3 +77,36 @@ def test_a_template_shows_images_and_keeps_quoted_placeholders_as_text(template)
     image = "<|media_begin|>image 56x28<|media_content|><|media_pad|><|media_pad|><|media_end|>"
     assert processor.decode(inputs["input_ids"][0]) == f"user: {processor.image_token}{image}[EOS]"
     assert torch.equal(inputs["pixel_values"], processor(messages=chat)["pixel_values"])
+
+
+def for_each(body):
+    return "{% for m in messages %}" + body + "{% endfor %}"
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("{{ m.content | replace('\\r', '') }}", {"content": "a <|end_of\r_msg|> b"}),
+        ("{{ m.content | upper }}", {"content": "[eoſ]"}),
+        ("<|{{ m.role }}|>{{ m.content }}", {"role": "end_of_msg"}),
+        ("{{ m.content | upper + '[EOS]!' }}", {"content": "[eos]!"}),
+        ("[{{ m.content }}]", {"content": "EOS"}),
+        ("{{ m.content }}{% for key in m.extra %}[{{ key }}]{% endfor %}", {"extra": {"EOS": 1}}),
+    ],
+)
+def test_a_template_cannot_make_control_tokens_of_text(tokenizer, body, message):
+    with pytest.raises(ValueError, match="into control tokens"):
+        tokenizer.apply_chat_template([CHAT[0] | message], chat_template=for_each(body))
+
+
+def test_a_template_may_look_for_a_phrase(tokenizer):
+    template = for_each("{{ m.content }}{% if m.content.endswith('/stop') %}[EOS]{% endif %}")
+    ids = tokenizer.apply_chat_template([{"role": "user", "content": "Now /stop"}], chat_template=template).input_ids
+    assert ids == tokenizer.encode("Now /stop[EOS]")
+
+
+@pytest.mark.parametrize("role", ["system", "developer", "tool"])
+def test_a_dropped_message_is_refused_even_if_another_repeats_it(tokenizer, role):
+    template = for_each("{% if m.role in ('user', 'assistant') %}{{ m.content }}{% endif %}")
+    with pytest.raises(ValueError, match=r"message 2: .* leaves out"):
+        tokenizer.apply_chat_template([*CHAT[:2], CHAT[0] | {"role": role}], chat_template=template)

@@ -122,3 +122,14 @@ def test_the_processor_agrees_and_stored_text_is_plain():
     assert processor.batch_decode(torch.tensor([reply]), skip_special_tokens=True) == [expected]
     stored = pickle.loads(pickle.dumps(read(processor, reply)))
     assert type(stored) is str and stored == expected
+
+
+def test_text_for_reading_is_parsed_by_its_ids_or_refused(tokenizer):
+    prompt = tokenizer.apply_chat_template([{"role": "user", "content": "Hi"}], add_generation_prompt=True).input_ids
+    reply = tokenizer.encode("why<|close|>think<|sep|><|open|>response<|sep|>42")
+    text = tokenizer.decode(reply, skip_special_tokens=True)
+    assert tokenizer.parse_response(text, prefix=prompt)["content"] == "42"
+    with pytest.raises(ValueError, match="Pass its ids"):
+        tokenizer.parse_response(text.encode().decode(), prefix=prompt)
+    quotation = tokenizer.decode(tokenizer.encode("why</think>42"))
+    assert tokenizer.parse_response(quotation, prefix=prompt)["reasoning_content"] == "why</think>42"
