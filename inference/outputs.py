@@ -8,7 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
-from transformers.modeling_outputs import MoeCausalLMOutputWithPast, MoeModelOutputWithPast
+from transformers.modeling_outputs import (
+    MoeCausalLMOutputWithPast,
+    MoeModelOutputWithPast,
+    SequenceClassifierOutputWithPast,
+    TokenClassifierOutput,
+)
 
 from ..offload.budget import FLOAT32_BYTES
 
@@ -34,6 +39,24 @@ class KimiK3ModelOutput(MoeModelOutputWithPast):
 class KimiK3CausalLMOutput(MoeCausalLMOutputWithPast):
     """transformers' output, with the same additions as `KimiK3ModelOutput`."""
 
+    chosen_experts: tuple[Tensor, ...] | None = None
+    expert_weights: tuple[Tensor, ...] | None = None
+
+
+@dataclass
+class KimiK3SequenceClassifierOutput(SequenceClassifierOutputWithPast):
+    """transformers' output, with the routing of `KimiK3ModelOutput`."""
+
+    router_logits: tuple[Tensor, ...] | None = None
+    chosen_experts: tuple[Tensor, ...] | None = None
+    expert_weights: tuple[Tensor, ...] | None = None
+
+
+@dataclass
+class KimiK3TokenClassifierOutput(TokenClassifierOutput):
+    """transformers' output, with the routing of `KimiK3ModelOutput`."""
+
+    router_logits: tuple[Tensor, ...] | None = None
     chosen_experts: tuple[Tensor, ...] | None = None
     expert_weights: tuple[Tensor, ...] | None = None
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import INDEXER, assert_equal, edit_tensors, load, logits, min_budget, random_ids, stored
-from peft import LoraConfig, PeftModel, get_peft_model
+from peft import LoraConfig, PeftModel, PrefixTuningConfig, get_peft_model
 from transformers import (
     AutoModelForSequenceClassification,
     AutoModelForTokenClassification,
@@ -203,3 +203,33 @@ def test_the_pipeline_classifies_a_batch():
     for text, result in zip(texts, results, strict=True):
         score, label = logits(model, tokenizer(text, return_tensors="pt").input_ids)[0].softmax(0).max(0)
         assert result == {"label": f"LABEL_{label}", "score": pytest.approx(score.item(), rel=1e-4)}
+
+
+@pytest.mark.parametrize("kind", [KimiK3ForSequenceClassification, KimiK3TextForTokenClassification])
+def test_the_routing_is_returned_if_asked_for(checkpoint, kind):
+    model = classifier(checkpoint(**SHORT), kind, backend="torch")
+    output, expected = (part(IDS, output_router_logits=True) for part in (model, model.model))
+    for name in "router_logits", "chosen_experts", "expert_weights":
+        assert torch.equal(output[name][0], expected[name][0])
+    assert list(model(IDS)) == ["logits"]
+
+
+@pytest.mark.slow
+def test_trainer_leaves_the_routing_out_of_its_predictions(checkpoint, tmp_path):
+    model = classifier(checkpoint(**SHORT), backend="torch", output_router_logits=True)
+    trainer = Trainer(model, TrainingArguments(tmp_path, use_cpu=True, report_to=[]))
+    output = model(IDS)
+    predictions = trainer.predict([{"input_ids": row, "labels": 1} for row in IDS]).predictions
+    assert output.router_logits
+    assert_equal(torch.from_numpy(predictions), output.logits)
+
+
+@pytest.mark.mostly_slow
+@pytest.mark.parametrize(
+    ("kind", "task"), [(KimiK3ForSequenceClassification, "SEQ_CLS"), (KimiK3TextForTokenClassification, "TOKEN_CLS")]
+)
+def test_prefix_tuning_is_refused_with_what_to_use(checkpoint, kind, task):
+    model = classifier(checkpoint(**SHORT), kind, backend="torch")
+    adapted = get_peft_model(model, PrefixTuningConfig(task_type=task, num_virtual_tokens=2))
+    with pytest.raises(ValueError, match="In place of prefix tuning"):
+        adapted(input_ids=IDS)
