@@ -36,7 +36,7 @@ RELEASED_VOCAB_SIZE = 163840
 RELEASED_TOKEN_IDS = {"bos_token_id": 163584, "eos_token_id": 163586, "pad_token_id": 163839}
 # A vocabulary like the released one ends with this many control tokens, of which [BOS] is the first and [PAD] the last.
 NUM_CONTROL_TOKENS = 256
-CONTROL_OFFSETS = {"[EOS]": 1, "<|end_of_msg|>": 2, "<|media_pad|>": 21}
+CONTROL_OFFSETS = {"[BOS]": 0, "[EOS]": 1, "<|end_of_msg|>": 2, "<|media_pad|>": 21}
 # The 0.40B checkpoints carry these ids, which are '"', "#" and "!" in the released vocabulary.
 WRONG_TOKEN_IDS = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
 
@@ -69,6 +69,7 @@ OPTIONAL_SIZES = (
     "num_shared_experts",
     "routed_expert_hidden_size",
     "first_k_dense_replace",
+    "first_control_token_id",
 )
 RELEASED_KDA_SIZES = {"num_heads": 96, "head_dim": 128, "short_conv_kernel_size": 4}
 RELEASED_MLA_INTERVAL = 4
@@ -79,6 +80,7 @@ DSA_VARIANTS = {"index_k_norm_type": "layernorm", "index_rope_dim": 0, "index_to
 DSA_IGNORED = ("index_skip_topk_offset", "indexer_use_fp8")
 
 SHARED_KEYS = ("dtype", "quantization_config")  # These may stand at the top level or in `text_config`.
+OUTER_SETTINGS = (*RELEASED_TOKEN_IDS, "use_cache")  # transformers prefers a file's top level for these.
 LABEL_KEYS = ("id2label", "label2id", "problem_type")  # A classifier's model reads these from its outermost config.
 HUB_OPTIONS = ("cache_dir", "local_files_only", "token", "revision", "subfolder")
 DTYPE_NAMES = ("bfloat16", "float32", "float16", "float64", "half", "float", "double")
@@ -145,6 +147,10 @@ class KimiK3TextConfig(PreTrainedConfig):
         moe_renormalize: Whether the chosen experts' scores are divided by their sum to give their weights.
         routed_scaling_factor: A factor on those weights.
 
+    The vocabulary:
+        first_control_token_id: Where the control tokens start. It is saved only once the vocabulary's size and the ids
+            of BOS and padding have been changed so that they no longer show it.
+
     The remaining keys have transformers' usual meanings.
     """
 
@@ -197,6 +203,7 @@ class KimiK3TextConfig(PreTrainedConfig):
     bos_token_id: int | None = None
     eos_token_id: int | list[int] | None = None
     pad_token_id: int | None = None
+    first_control_token_id: int | None = None
 
     def __post_init__(self, **kwargs: Any) -> None:
         # The class decides these two, whatever a file says.
@@ -214,6 +221,7 @@ class KimiK3TextConfig(PreTrainedConfig):
         _check_dtype(self.dtype)
         super().__post_init__(**kwargs)
         self.check()
+        self.first_control_token_id = self.control_token_id("[BOS]")
 
     @classmethod
     def get_config_dict(
@@ -236,6 +244,12 @@ class KimiK3TextConfig(PreTrainedConfig):
             config_dict["model_type"] = cls.model_type
         _check_model_type(config_dict, cls.model_type)
         return config_dict, unused_kwargs
+
+    def to_dict(self) -> dict[str, Any]:
+        config_dict = super().to_dict()
+        if self._shows_control_tokens() or self.first_control_token_id is None:
+            config_dict.pop("first_control_token_id", None)
+        return config_dict
 
     def to_json_string(self, use_diff: bool = True) -> str:
         return _with_released_names(super().to_json_string(use_diff))
@@ -261,12 +275,17 @@ class KimiK3TextConfig(PreTrainedConfig):
 
     def control_token_id(self, name: str) -> int | None:
         """Find a token of `CONTROL_OFFSETS` without a tokenizer. Return None for a vocabulary of another layout."""
-        if not isinstance(self.bos_token_id, int):
+        first_id = self.bos_token_id if self._shows_control_tokens() else self.first_control_token_id
+        if first_id is None or first_id + CONTROL_OFFSETS[name] >= self.vocab_size:
             return None
+        return first_id + CONTROL_OFFSETS[name]
+
+    def _shows_control_tokens(self) -> bool:
+        """Tell whether the vocabulary's size or the padding's id shows that the control tokens start at BOS."""
+        if not isinstance(self.bos_token_id, int):
+            return False
         end = self.bos_token_id + NUM_CONTROL_TOKENS
-        # Either sign is enough, since users add tokens, and also choose other tokens to pad with.
-        has_layout = self.vocab_size == end or self.pad_token_id == end - 1
-        return self.bos_token_id + CONTROL_OFFSETS[name] if has_layout else None
+        return self.vocab_size == end or self.pad_token_id == end - 1
 
     def is_moe_layer(self, layer_idx: int) -> bool:
         """Tell whether a layer, counted from 0, has experts in place of a dense MLP."""
@@ -403,8 +422,8 @@ class KimiK3Config(PreTrainedConfig):
         media_placeholder_token_id: The id of `<|media_pad|>`, whose embeddings the images' features replace.
             `image_token_id` is another name for it.
 
-    The language model's keys, such as `hidden_size` and `dsa_config`, can be read and set here too. They are kept and
-    saved in `text_config`.
+    The language model's keys, such as `hidden_size` and `dsa_config`, can be given, read and set here too. They are
+    kept and saved in `text_config`.
     """
 
     model_type = WholeModelType()
@@ -419,15 +438,19 @@ class KimiK3Config(PreTrainedConfig):
     tie_word_embeddings: bool = False
 
     def __post_init__(self, **kwargs: Any) -> None:
-        if not isinstance(self.text_config, PreTrainedConfig):
-            self.text_config = KimiK3TextConfig(**(self.text_config or {}))
+        repeated = {key: kwargs.pop(key) for key in (TEXT_KEYS - {"dsa_config"}) & kwargs.keys()}
+        # transformers writes null for a setting that nobody chose.
+        changes = {key: value for key, value in repeated.items() if value is not None or key not in OUTER_SETTINGS}
+        if isinstance(self.text_config, PreTrainedConfig):
+            self.text_config.update(changes)
+        else:
+            self.text_config = KimiK3TextConfig(**(self.text_config or {}) | changes)
         self.text_config.dsa_config = _choose_dsa_config(kwargs, getattr(self.text_config, "dsa_config", None))
         self.text_config.check()
         kwargs.pop("model_type", None)
         self.text_config.packed_format = _pop_packed_format(kwargs) or self.text_config.packed_format
-        # Files repeat some of the language model's keys at the top level. Those are saved again, and change nothing.
-        for key in TEXT_KEYS & kwargs.keys():
-            super().__setattr__(key, kwargs.pop(key))
+        for key in repeated:  # The released files have the tokens' ids at both levels, and are saved so again.
+            super().__setattr__(key, getattr(self.text_config, key))
         _check_dtype(self.dtype)
         super().__post_init__(**kwargs)
         fix_token_ids(self, self.text_config.vocab_size)
@@ -454,6 +477,19 @@ class KimiK3Config(PreTrainedConfig):
         _check_model_type(config_dict, cls.model_type)
         require("text_config" in config_dict, "text_config is missing")
         return config_dict, unused_kwargs
+
+    @classmethod
+    def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
+        """Build a stored config. Its `text_config` describes the weights, whatever the top level says of them."""
+        text_config = config_dict.get("text_config")
+        if isinstance(text_config, dict):
+            architecture = TEXT_KEYS - {*OUTER_SETTINGS, "dsa_config"}
+            config_dict = {
+                key: value
+                for key, value in config_dict.items()
+                if key not in architecture or (key in text_config and text_config[key] == value)
+            }
+        return super().from_dict(config_dict, **kwargs)
 
     def __getattr__(self, key: str) -> Any:
         if key not in TEXT_KEYS:

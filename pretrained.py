@@ -17,7 +17,7 @@ from transformers.utils import GENERATION_CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME
 from .chat.settings_files import HUB_OPTIONS, find_settings, read_as_transformers, read_settings
 from .checkpoint.gpu_placement import finish_placement
 from .checkpoint.loading import open_checkpoint
-from .checkpoint.matching import update_packed_format
+from .checkpoint.matching import HEAD_PREFIX, update_packed_format
 from .checkpoint.memory_report import MemoryReport, report_memory
 from .checkpoint.memory_request import MemoryRequest
 from .checkpoint.quirks import ALWAYS_FLOAT32, sanitize
@@ -46,6 +46,7 @@ CURRENT_REQUEST: ContextVar[MemoryRequest] = ContextVar("current_request")
 NUMBERS_AND_SWITCHES = ("do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "eos_token_id")
 # Older versions of transformers wrote these defaults of theirs into every config.json, including the released one.
 BOILERPLATE = {"do_sample": False, "top_k": 50, "max_length": 20}
+HEAD_WEIGHT = f"{HEAD_PREFIX}weight"
 
 
 def find_base_settings(
@@ -80,6 +81,13 @@ def strip_boilerplate(config: GenerationConfig, has_own_file: bool) -> None:
             setattr(config, name, None)
 
 
+def resize_rows(head: Tensor, num_rows: int) -> Tensor:
+    """Cut or extend a head. New rows are the mean of the old ones, so that a new token is never the likeliest."""
+    if num_rows <= len(head):
+        return head[:num_rows]
+    return torch.cat([head, head.mean(dim=0).expand(num_rows - len(head), -1)])
+
+
 class KimiK3PreTrainedModel(LoadingHooks):
     """What all the classes of modeling_kimi_k3.py have in common."""
 
@@ -101,6 +109,8 @@ class KimiK3PreTrainedModel(LoadingHooks):
         self.carried_tensors: dict[str, Tensor] = {}
         # The weights were trained with the checkpoint's preprocessor_config.json, so that is saved again too.
         self.processor_settings: dict[str, Any] | None = None
+        # A class that cannot generate keeps the bytes of generation_config.json, for the `lm_head` that it carries.
+        self.carried_generation_config: bytes | None = None
         # `sanitize` reshapes some tensors, and saving gives them these shapes back. The base model's table is used.
         self.stored_shapes: dict[str, tuple[int, ...]] = {}
         self.hub_commit: HubCommit | None = None  # The shards are this commit's, which an adapter records.
@@ -153,7 +163,12 @@ class KimiK3PreTrainedModel(LoadingHooks):
         head = self.get_output_embeddings()
         if isinstance(head, PackedLinear):
             raise ValueError(f"The head is {head.format.name}, and cannot be resized. Use the float checkpoint")
+        carried = getattr(self, "language_model", self).carried_tensors
+        if any(name.startswith(HEAD_PREFIX) and name != HEAD_WEIGHT for name in carried):
+            raise ValueError("The checkpoint's lm_head is packed, and cannot be resized. Use the float checkpoint")
         embeddings = super().resize_token_embeddings(*args, **kwargs)
+        if HEAD_WEIGHT in carried:
+            carried[HEAD_WEIGHT] = resize_rows(carried[HEAD_WEIGHT], self.config.get_text_config().vocab_size)
         bind_ops(self, self.ops)
         return embeddings
 
@@ -224,6 +239,8 @@ class KimiK3PreTrainedModel(LoadingHooks):
             model.processor_settings = processor_settings
             if model.can_generate() and uses_stored_config:
                 strip_boilerplate(model.generation_config, has_own_file=generation_file is not None)
+            elif not model.can_generate() and generation_file is not None:
+                model.carried_generation_config = generation_file.read_bytes()
             devices = CURRENT_REQUEST.get().devices
             model.base_model.runtime.set_devices(devices, request.gpu_limits)
             finish_placement(model, devices)

@@ -15,7 +15,7 @@ from huggingface_hub import split_torch_state_dict_into_shards
 from safetensors.torch import save_file
 from torch import Tensor
 from transformers import PreTrainedModel
-from transformers.utils import ADAPTER_CONFIG_NAME, logging
+from transformers.utils import ADAPTER_CONFIG_NAME, GENERATION_CONFIG_NAME, logging
 
 from ..configuration_kimi_k3 import K31_ARCHITECTURE, K31_TYPE, WHOLE_TYPES
 from ..files.staging import staged
@@ -192,6 +192,8 @@ def write_configs(model: PreTrainedModel, folder: Path) -> None:
     if model.can_generate():
         clear_derived_flag(model.generation_config)  # Whatever the config holds by now is meant.
         model.generation_config.save_pretrained(folder)
+    elif model.carried_generation_config is not None:
+        (folder / GENERATION_CONFIG_NAME).write_bytes(model.carried_generation_config)
 
 
 # Shards and their index

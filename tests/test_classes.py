@@ -48,12 +48,38 @@ def test_the_whole_config_reads_and_sets_the_text_models_keys(checkpoint):
     assert KimiK3Config.from_pretrained(checkpoint(), rms_norm_eps=0.5).text_config.rms_norm_eps == 0.5
 
 
-def test_a_key_repeated_at_the_top_level_does_not_change_the_text_model(checkpoint):
-    config = KimiK3Config(**config_in(checkpoint()), num_experts_per_token=1)
-    assert (
-        config.text_config.num_experts_per_token == config_in(checkpoint())["text_config"]["num_experts_per_token"] > 1
-    )
-    assert config.to_dict()["num_experts_per_token"] == 1
+def test_the_whole_config_passes_its_keywords_on(checkpoint):
+    keys = config_in(checkpoint())["text_config"]
+    for text_config in keys, KimiK3TextConfig(**keys):
+        config = KimiK3Config(text_config=text_config, hidden_size=8, pad_token_id=5, eos_token_id=None)
+        for level in config, config.text_config:
+            assert (level.hidden_size, level.pad_token_id, level.eos_token_id) == (8, 5, keys["eos_token_id"])
+
+
+def test_a_files_top_level_decides_the_token_ids_but_not_the_architecture(checkpoint, tmp_path):
+    keys = config_in(checkpoint())
+    (tmp_path / "config.json").write_text(json.dumps(keys | {"num_experts_per_token": 1, "pad_token_id": 5}))
+    config = KimiK3Config.from_pretrained(tmp_path)
+    for level in config, config.text_config:
+        assert level.num_experts_per_token == keys["text_config"]["num_experts_per_token"] > 1
+        assert level.pad_token_id == 5
+
+
+@pytest.mark.mostly_slow
+@pytest.mark.parametrize(
+    ("kind", "added"),
+    [(KimiK3MultimodalModel, 8), (kimi_k3.KimiK3Model, -8), (kimi_k3.KimiK3TextForSequenceClassification, 8)],
+)
+def test_a_resized_headless_model_saves_all_that_generating_needs(checkpoint, tmp_path, kind, added):
+    source = load(checkpoint(num_hidden_layers=2), "auto", backend="torch")
+    source.generation_config.update(do_sample=True, temperature=0.6, eos_token_id=[9, 77])
+    source.save_pretrained(tmp_path / "source")
+    model, old = kind.from_pretrained(tmp_path / "source", backend="torch"), source.lm_head.weight
+    model.resize_token_embeddings(len(old) + added, mean_resizing=False)
+    model.save_pretrained(tmp_path / "saved")
+    saved = load(tmp_path / "saved", "auto", backend="torch")
+    assert (saved.generation_config.temperature, saved.generation_config.eos_token_id) == (0.6, [9, 77])
+    assert torch.equal(saved.lm_head.weight, torch.cat([old, old.mean(0).expand(8, -1)])[: len(old) + added])
 
 
 def test_every_config_knows_the_image_token(sighted):

@@ -44,3 +44,18 @@ def test_a_grammar_ends_the_reply(writer):
 def test_continuous_batching_points_to_the_server(writer):
     with pytest.raises(NotImplementedError, match="kimi-k3 serve"):
         writer.generate_batch([[1, 2, 3]])
+
+
+@pytest.mark.mostly_slow
+@pytest.mark.parametrize("name", ["demo", "tiny"])
+def test_the_control_tokens_outlast_new_tokens_and_another_padding(name, sighted, tmp_path):
+    model, eos = load(MODEL if name == "demo" else sighted, backend="torch"), TOKENIZER.eos_token_id
+    assert "first_control_token_id" not in model.config.to_json_string() + model.config.to_json_string(use_diff=False)
+    model.resize_token_embeddings(2568, mean_resizing=False)
+    model.config.pad_token_id = eos
+    model.config.save_pretrained(tmp_path)
+    output = model.generate(**PROMPT, max_new_tokens=3, prefix_allowed_tokens_fn=lambda *_: [eos])
+    assert output[0, PROMPT.input_ids.shape[1] :].tolist() == [eos]
+    for config in model.config, type(model.config).from_pretrained(tmp_path):
+        assert config.get_text_config().control_token_id("[EOS]") == eos
+        assert config.image_token_id == TOKENIZER.convert_tokens_to_ids("<|media_pad|>")
