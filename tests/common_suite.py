@@ -104,7 +104,9 @@ def main(path, *patterns):
     tests = [test for case in cases for test in loader.loadTestsFromTestCase(case)]
     torch.manual_seed(0)
     result = unittest.TextTestRunner().run(unittest.TestSuite(tests))
-    failed = {name_of(test): trace for test, trace in result.failures + result.errors}
+    failed = {}
+    for test, trace in result.failures + result.errors:  # Each subtest has a trace of its own.
+        failed.setdefault(name_of(test), []).append(trace)
     skipped = {name_of(test) for test, _ in result.skipped}
     passed = sorted(set(map(name_of, tests)) - failed.keys() - skipped)
     print("\n" + json.dumps({"passed": passed, "failed": failed}))

@@ -1,6 +1,7 @@
 """transformers' own tests for every model, `ModelTesterMixin`, which pip fetches for the installed version."""
 
 import json
+import re
 import subprocess
 import sys
 import tarfile
@@ -13,21 +14,28 @@ from helpers import ROOT, python
 from huggingface_hub import cached_assets_path
 
 SUITE_FILE = "test_modeling_common.py"
-REFUSES_MISSING = "A missing tensor is an error, where the suite expects random weights and a notice."
-BARE_FEATURES = "`get_image_features` returns one tensor, and the tower's own states are not outputs."
-# These tests fail on purpose. docs/development.md has the same list.
+NO_OUTPUT_OPTIONS = r"get_image_features\(\) got an unexpected keyword argument '(output_\w+|return_dict)'"
+# These tests fail on purpose, each with an error that matches its pattern. docs/development.md has the same list.
 DIFFERENCES = {
-    "test_correct_missing_keys": f"{REFUSES_MISSING} A whole checkpoint's base model also keeps the head's tensor.",
-    "test_model_weights_reload_no_missing_tied_weights": REFUSES_MISSING,
-    "test_load_with_mismatched_shapes": "Only a classifier's head may change shape. The Auto classes also need trust.",
-    "test_from_pretrained_no_checkpoint": "Weights are mapped from files, so `from_pretrained` takes no state dict.",
-    "test_load_save_without_tied_weights": "Saving writes a shard for each layer, and never one model.safetensors.",
-    "test_attention_outputs": "Only the MLA layers have attention weights.",
-    "test_generation_tester_mixin_inheritance": "It asks for a mixin that the source distribution does not have.",
-    "test_get_image_features_output": BARE_FEATURES,
-    "test_get_image_features_hidden_states": BARE_FEATURES,
-    "test_get_image_features_attentions": BARE_FEATURES,
-    "test_multimodal_outputs_are_returned": BARE_FEATURES,
+    # A missing tensor is an error, where the suite expects random weights and a notice.
+    "test_model_weights_reload_no_missing_tied_weights": r"CheckpointError: The checkpoint lacks \S*embed_tokens",
+    # Here, a whole checkpoint's base model also keeps the head's tensor.
+    "test_correct_missing_keys": r"lacks \S*lm_head\.weight$|0 not greater than 0 : KimiK3MultimodalModel",
+    # The Auto classes need trust.
+    "test_load_with_mismatched_shapes": "ValueError: The repository .* contains custom code",
+    # Weights are mapped from files, so `from_pretrained` takes no state dict.
+    "test_from_pretrained_no_checkpoint": "ValueError: Kimi-K3 loads from safetensors files",
+    # Saving writes a shard for each layer, and never one model.safetensors.
+    "test_load_save_without_tied_weights": r"FileNotFoundError: .*/model\.safetensors",
+    # Only the MLA layers have attention weights.
+    "test_attention_outputs": r"len\(attentions\).*\nAssertionError: 1 != 2$",
+    # It asks for a mixin that the source distribution does not have.
+    "test_generation_tester_mixin_inheritance": "AssertionError: .*`GenerationTesterMixin`",
+    # `get_image_features` returns one tensor, and the tower's own states are not outputs.
+    "test_get_image_features_output": r"get_image_features\(\) missing 2 required positional arguments",
+    "test_get_image_features_hidden_states": NO_OUTPUT_OPTIONS,
+    "test_get_image_features_attentions": NO_OUTPUT_OPTIONS,
+    "test_multimodal_outputs_are_returned": r'"image_outputs"\)\)\nAssertionError',
 }
 
 
@@ -56,10 +64,20 @@ def difference_for(test):
     return name if name in DIFFERENCES else None
 
 
+def is_expected(test, trace):
+    name = difference_for(test)
+    return name is not None and re.search(DIFFERENCES[name], trace) is not None
+
+
 @pytest.mark.slow
 def test_only_the_listed_differences_fail(suite_file):
     outcomes = json.loads(python(ROOT / "tests" / "common_suite.py", suite_file, timeout=900).splitlines()[-1])
-    unexpected = [f"{test}\n{trace}" for test, trace in outcomes["failed"].items() if not difference_for(test)]
+    unexpected = [
+        f"{test}\n{trace}"
+        for test, traces in outcomes["failed"].items()
+        for trace in traces
+        if not is_expected(test, trace)
+    ]
     assert not unexpected, "\n".join(unexpected)
     assert not {*map(difference_for, outcomes["passed"])} - {None, *map(difference_for, outcomes["failed"])}
     for kind in "text", "whole":
