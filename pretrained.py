@@ -163,7 +163,8 @@ class KimiK3PreTrainedModel(LoadingHooks):
         head = self.get_output_embeddings()
         if isinstance(head, PackedLinear):
             raise ValueError(f"The head is {head.format.name}, and cannot be resized. Use the float checkpoint")
-        carried = getattr(self, "language_model", self).carried_tensors
+        head_owner: Any = getattr(self, "language_model", self)
+        carried = head_owner.carried_tensors
         if any(name.startswith(HEAD_PREFIX) and name != HEAD_WEIGHT for name in carried):
             raise ValueError("The checkpoint's lm_head is packed, and cannot be resized. Use the float checkpoint")
         embeddings = super().resize_token_embeddings(*args, **kwargs)

@@ -133,7 +133,7 @@ class LazyEncodings(Sequence[Encoding]):
     def _encodings(self) -> list[Encoding]:
         joiner = Tokenizer(models.BPE())  # Joining needs no vocabulary.
         joiner.post_processor = processors.ByteLevel(trim_offsets=False)
-        encodings = [joiner.post_process(*self._encode_row(row)) for row in self._texts.rows]
+        encodings = [joiner.post_process(*self._encode_row(row)) for row in self._texts.rows]  # type: ignore[arg-type]
         if self._is_padded:
             length = self._padded_length(encodings)
             for encoding in encodings:

@@ -67,7 +67,8 @@ def has_peft_config(model: nn.Module) -> bool:
 
 def adds_virtual_tokens(model: nn.Module) -> bool:
     """Tell whether this is a `PeftModel` whose active adapter is of a kind such as prompt tuning."""
-    return hasattr(model, "active_peft_config") and model.active_peft_config.is_prompt_learning  # type: ignore[union-attr]
+    config = getattr(model, "active_peft_config", None)
+    return config is not None and config.is_prompt_learning
 
 
 def register_default_targets(model_type: str, targets: list[str]) -> None:
