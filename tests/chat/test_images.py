@@ -31,7 +31,9 @@ def chessboard(x, y):
 
 
 def flattened(picture, background):
-    if picture.mode == "RGB" or not ("A" in picture.getbands() or "transparency" in picture.info):
+    # Newer versions of Pillow keep a palette's alphas in the palette, and older ones in `info`.
+    has_clear_palette = picture.mode == "P" and picture.palette.mode == "RGBA"
+    if picture.mode == "RGB" or not ("A" in picture.getbands() or "transparency" in picture.info or has_clear_palette):
         return picture.convert("RGB")
     rgba = np.array(picture.convert("RGBA"), np.float32)
     if background is None:
