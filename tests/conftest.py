@@ -9,6 +9,7 @@ import torch
 from helpers import ROOT, load, stored, write_shifted
 from huggingface_hub import constants
 from make_checkpoint import PRESETS, REFERENCE_SETTING, reference_folder, write_checkpoint
+from transformers import dynamic_module_utils
 from xdist.scheduler import LoadFileScheduling
 
 from kimi_k3.demo import MODEL
@@ -87,6 +88,14 @@ def pytest_collection_modifyitems(config, items):
     if config.option.share:
         first, step = map(int, config.option.share.split("/"))
         items[:] = items[first - 1 :: step]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def remote_code_folder(tmp_path_factory):
+    """Where transformers copies remote code. Python finds only one such folder in a process, so all tests share it."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path_factory.mktemp("modules")))
+        yield
 
 
 @pytest.fixture

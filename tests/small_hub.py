@@ -12,7 +12,6 @@ from urllib.parse import unquote, urlparse
 
 import pytest
 from huggingface_hub import close_session, constants, hf_api
-from transformers import dynamic_module_utils
 
 LARGE_SUFFIXES = (".safetensors", ".model")
 
@@ -185,8 +184,6 @@ def hub(tmp_path, monkeypatch, offline):
 
 
 @pytest.fixture
-def offline(tmp_path_factory, monkeypatch):
-    """Keeps this process, and TRL's telemetry, from the real Hub, and its copies of remote code out of the user's."""
+def offline(monkeypatch):
+    """Keeps this process from the real Hub."""
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    # Python remembers where the copies' package lies, so all of a process's tests share one folder.
-    monkeypatch.setattr(dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path_factory.getbasetemp() / "modules"))

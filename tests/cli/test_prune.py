@@ -202,8 +202,9 @@ def test_a_hub_id_is_checked_before_it_is_fetched(run, hub, pruned_demo, text):
     assert run(*command, "--max-memory", "1KB")[0] == 1 and not hub.shards_with_weights_sent()
     assert run("compare", "me/k3", pruned_demo, text, "--max-memory", "1KB")[0] == 1
     assert not hub.shards_with_weights_sent()
-    job = {Path("pruned.json"): None}
-    assert run(*command)[0] == 0 and digests(Path("out")) | job == digests(pruned_demo) | job
+    naming_the_source = dict.fromkeys([Path("pruned.json"), Path("expert_scores.json")])
+    assert run(*command)[0] == 0
+    assert digests(Path("out")) | naming_the_source == digests(pruned_demo) | naming_the_source
 
 
 @pytest.mark.slow
