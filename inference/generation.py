@@ -124,7 +124,10 @@ class KimiK3GenerationMixin(GenerationHooks):
         if kind not in (None, "dynamic", "static"):
             raise ValueError(f"cache_implementation={kind!r} is not available: Kimi-K3 uses its own KimiK3Cache")
         mask = model_kwargs.get("attention_mask")
-        if mask is not None and not mask[..., -1:].all():
+        if mask is not None and config.is_assistant:
+            # transformers may take our padding id for padding, although the other model has just generated it.
+            model_kwargs["attention_mask"] = mask.cummax(-1).values
+        elif mask is not None and not mask[..., -1:].all():
             raise ValueError('A prompt ends in padding, and would be continued from there. Use padding_side="left"')
         call = current_call()
         given = [model_kwargs.pop(key, None) for key in CACHE_KEYS]

@@ -53,6 +53,7 @@ def assistants(checkpoint):
     """One that is often right, one that never is, and one of another family."""
     near = load(checkpoint(), torch.bfloat16)
     near.generation_config.update(num_assistant_tokens=4, num_assistant_tokens_schedule="heuristic_transient")
+    torch.manual_seed(0)
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     found = [near, load(checkpoint(num_hidden_layers=2)), LlamaForCausalLM(LlamaConfig(vocab_size=384, **sizes)).eval()]
     for assistant in found:
@@ -83,9 +84,11 @@ def test_an_early_exit_is_refused_before_it_changes_the_config(model):
     assert model.config.text_config.num_hidden_layers == 9
 
 
-def test_k3_drafts_for_another_family(assistants):
-    ids = random_ids(1, 40)
-    assert torch.equal(greedy(assistants[2], ids, assistant_model=assistants[1]), greedy(assistants[2], ids))
+@pytest.mark.parametrize("padding_bias", [0.0, 100.0], ids=["text", "the assistant's padding id"])
+def test_k3_drafts_for_another_family(assistants, padding_bias):
+    _, assistant, target = assistants
+    ids, options = random_ids(1, 40), {"sequence_bias": {(assistant.generation_config.pad_token_id,): padding_bias}}
+    assert torch.equal(greedy(target, ids, assistant_model=assistant, **options), greedy(target, ids, **options))
 
 
 def test_lookup_takes_fewer_passes_on_text_that_repeats():
